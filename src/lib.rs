@@ -1,0 +1,1 @@
+//! Durable pub/sub on MongoDB.
