@@ -1,0 +1,104 @@
+#!/usr/bin/env bash
+# Installs the tools that the tests and the demo need into a cache, and prints their PATH entries.
+#
+#   PATH=$(scripts/tools.sh GROUP...):$PATH
+#
+# mongodb-8.0, mongodb-7.0   mongod and mongos
+# python                     Python with pymongo, cloudevents and standardwebhooks
+# linters                    shellcheck, ruff and mypy
+# lua                        the Lua version that Argo CD embeds
+# prometheus                 prometheus and promtool
+# helm                       helm and kubectl
+# cluster                    a Kubernetes node and buildah (Debian or Ubuntu only)
+set -euo pipefail
+
+# shellcheck source=scripts/lib.sh
+source "$(dirname "$0")/lib.sh"
+
+conda_packages() {
+    need micromamba "see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    local output # --quiet would hide the errors too
+    output=$(micromamba create --yes --root-prefix "$PULSE_CACHE/mamba" --prefix "$prefix" \
+        --override-channels --channel conda-forge "$@" 2>&1) || die "could not install $*: $output"
+}
+
+# Unpacks packages under $prefix/debian. The lists are private, so this needs no root and installs
+# nothing on the machine. A distribution keeps only its current versions, so these have no pin.
+debian_packages() {
+    need apt-get "the cluster needs Debian or Ubuntu, for containerd and iptables"
+    local apt=$prefix/apt package
+    local options=(-qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache"
+        -o "APT::Sandbox::User=$(id -un)")
+    mkdir -p "$apt/lists/partial" "$apt/cache"
+    # One unreachable source must not stop us: the download fails if it was one that we need.
+    apt-get "${options[@]}" update || true
+    (cd "$apt" && apt-get "${options[@]}" download "$@")
+    for package in "$apt"/*.deb; do dpkg -x "$package" "$prefix/debian"; done
+    rm -rf "$apt"
+}
+
+# Puts an unpacked program in bin/, with the libraries that were unpacked beside it.
+expose() { # NAME [PROGRAM [ARGUMENT]]
+    local program libraries
+    program=$(find "$prefix/debian" -name "${2:-$1}" -type f -perm -u+x -path '*bin/*' -print -quit)
+    [[ $program ]] || die "no package holds ${2:-$1}"
+    libraries=$prefix/debian/usr/lib/$(uname -m)-linux-gnu
+    rm -f "$prefix/bin/$1" # a file of that name would be a hard link into conda's cache
+    printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" XTABLES_LIBDIR="%s/xtables" exec "%s" %s "$@"\n' \
+        "$libraries" "$libraries" "$program" "${3:-}" >"$prefix/bin/$1"
+    chmod +x "$prefix/bin/$1"
+}
+
+group_mongodb-8.0() { conda_packages mongodb=8.0.23; }
+group_mongodb-7.0() { conda_packages mongodb=7.0.34; }
+group_linters() { conda_packages shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0; }
+group_lua() { conda_packages lua=5.1.5; }
+group_prometheus() { conda_packages prometheus=2.34.0; }
+group_helm() { conda_packages kubernetes-helm=4.2.0 kubernetes-client=1.34.3; }
+
+group_python() {
+    conda_packages python=3.12.15 pip
+    "$prefix/bin/python" -m pip install --quiet --root-user-action ignore \
+        pymongo==4.15.3 cloudevents==2.2.0 standardwebhooks==1.0.1
+}
+
+group_cluster() {
+    conda_packages kubernetes-server=1.34.3 kubernetes-node=1.34.3 etcd=3.4.16 cni-plugins=1.3.0 \
+        buildah=1.43.0 runc=1 openssl=3
+    debian_packages containerd busybox-static netavark iptables libxtables12 libip4tc2 libip6tc2 \
+        libnftnl11 libmnl0 libnetfilter-conntrack3 libnfnetlink0
+    local name
+    for name in containerd containerd-shim-runc-v2 ctr; do expose "$name"; done
+    for name in iptables iptables-save iptables-restore; do expose "$name" xtables-legacy-multi "$name"; done
+    # Copied, not wrapped: images are made from this file.
+    find "$prefix/debian" -name busybox -type f -path '*bin/*' -exec cp {} "$prefix/bin/" \;
+}
+
+# Conda environments cannot be moved, so each is built in a folder of its own and then published
+# by one atomic symlink. Nobody sees half of one, and the loser of a race drops its copy.
+install_group() { # GROUP LINK
+    echo "Installing $1 into $PULSE_CACHE" >&2
+    mkdir -p "$PULSE_CACHE/tools"
+    attempt=$(mktemp -d "$2.XXXXXX")
+    prefix=$attempt/env
+    chmod 755 "$attempt"
+    "group_$1" >&2
+    if ln -sn "$prefix" "$2" 2>/dev/null; then attempt=; fi
+    [[ -d $2/bin ]] || die "$2 is damaged; delete it and try again"
+    drop_attempt
+}
+
+attempt=
+drop_attempt() { if [[ $attempt ]]; then rm -rf "$attempt"; fi; }
+on_exit drop_attempt
+
+(($#)) || die "usage: tools.sh GROUP..."
+entries=
+for group; do
+    # The recipe's checksum is in the name, so a new pin makes a new installation.
+    recipe=$(declare -f "group_$group") || die "unknown group '$group'; the top of $0 lists them"
+    link=$PULSE_CACHE/tools/$group-$(tr -d ' \n;' <<<"$recipe" | cksum | cut -d' ' -f1)
+    [[ -d $link/bin ]] || install_group "$group" "$link"
+    entries+=${entries:+:}$link/bin
+done
+echo "$entries"
