@@ -1,0 +1,61 @@
+image:
+  # Required. No image is published: build the repository's Dockerfile and push it to your registry.
+  repository: ""
+  # The chart's appVersion when empty.
+  tag: ""
+  # Also used for the workers.
+  pullPolicy: IfNotPresent
+# For the operator's pods. Workers get theirs from their namespace's service account, or from
+# spec.workers.podTemplate.
+imagePullSecrets: []
+
+# The workers' default image. When empty it is the operator's, so that upgrading the chart rolls
+# out every subscription. Set it to upgrade the two separately.
+workerImage: ""
+# How many subscriptions move to a new default image at a time.
+maxConcurrentRollouts: 3
+
+# One replica leads and the others stand by. More than one also gets a disruption budget.
+replicas: 1
+
+# The namespaces to serve, which must exist. Empty means all, with a ClusterRole. Otherwise the
+# chart makes Roles only, and needs clusterName.
+watchNamespaces: []
+# Tells this cluster's resources from another's in a shared database. When empty it is the UID of
+# the namespace kube-system. Do not change it later: it is stored as part of each owner's name.
+clusterName: ""
+
+# Lets a MongoDB URI in a Secret name a file or a cloud identity. The operator would then use its
+# own on behalf of anyone who can create a PulseSubscription.
+allowAmbientCredentials: false
+
+crds:
+  # Installs and upgrades the CRD with the release; uninstalling keeps it. Turn it off for a second
+  # release in one cluster, or after `kubectl apply -f crds`.
+  install: true
+
+log:
+  # text or json
+  format: text
+  # A level, or a filter such as "info,pulse=debug".
+  level: info
+
+resources:
+  requests: {cpu: 20m, memory: 64Mi}
+  limits: {memory: 512Mi}
+
+serviceAccount:
+  annotations: {}
+# Prometheus metrics are at /metrics on the port named metrics (8080).
+podAnnotations: {}
+podLabels: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+extraEnv: []
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
