@@ -1,0 +1,57 @@
+# Each target installs the tools that it needs into a cache: see docs/contributing.md.
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.NOTPARALLEL:
+.DEFAULT_GOAL := help
+.PHONY: help demo test rust format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e crd
+
+tools = source scripts/lib.sh; use_tools
+# What tests call to check our output against other implementations.
+CHECKERS := python lua prometheus
+sources = $(shell find . -name '$(1)' -not -path './target/*' -not -path '*/.*/*' -not -path '*/node_modules/*')
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-15s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+demo: ## Deliver events on a throw-away cluster; KEEP=1 leaves it up
+	@scripts/demo.sh
+
+test: format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e ## Run every check below
+
+format: rust ## Check Rust formatting
+	cargo fmt --check
+
+clippy: rust ## Lint the crate, and the library without Kubernetes
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --lib --no-default-features -- -D warnings
+
+lint-scripts: ## shellcheck, ruff and mypy
+	$(tools) linters; shellcheck --external-sources .ci/run $(call sources,*.sh)
+	$(tools) linters; ruff check --no-cache . && ruff format --no-cache --check $(call sources,*.py)
+	$(tools) linters; mypy --strict --cache-dir "$$PULSE_CACHE/mypy" \
+		--python-executable "$$(scripts/tools.sh python)/python" $(call sources,*.py)
+
+lint-chart: ## helm lint, with default values and with named namespaces
+	$(tools) helm; helm lint --strict charts/pulse-operator --values e2e/values.yaml
+	$(tools) helm; helm lint --strict charts/pulse-operator --values e2e/values.yaml \
+		--set 'watchNamespaces={a,b},clusterName=lint,replicas=2'
+
+test-unit: rust ## Unit and documentation tests
+	$(tools) $(CHECKERS); cargo test --locked --lib
+	cargo test --locked --doc
+
+test-mongodb: rust ## Tests on a MongoDB 8.0 replica set; ARGS filters them
+	$(tools) $(CHECKERS); scripts/with-mongod.sh cargo test --locked --test mongodb -- $(ARGS)
+
+test-mongodb-7: rust ## The core of those on MongoDB 7.0
+	$(tools) $(CHECKERS); MONGODB_VERSION=7.0 scripts/with-mongod.sh cargo test --locked --test mongodb -- core::
+
+test-e2e: rust ## Tests on a real cluster; ARGS filters them, and KEEP=1 reuses the cluster
+	@if reason=$$(e2e/cluster.sh check); then e2e/run.sh $(ARGS); else \
+		echo "NOT RUN: the cluster tests, because $$reason." >&2; [[ $${CI:-} != true ]] || exit 1; fi
+
+crd: rust ## Regenerate crds/ from the Rust types
+	crd=$$(cargo run --locked --quiet -- crd); echo "$$crd" >crds/pulsesubscriptions.yaml
+
+rust:
+	@source scripts/lib.sh; need_rust
