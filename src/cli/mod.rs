@@ -1,0 +1,41 @@
+//! The `pulse` command: one file a command, for parsing and printing only.
+
+mod logging;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// What a command fails with. It is printed once, here.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Durable pub/sub on MongoDB.
+#[derive(Parser)]
+#[command(name = "pulse", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: logging::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    async fn run(self) -> Result<(), Failure> {
+        match self {}
+    }
+}
+
+pub async fn main() -> ExitCode {
+    let Cli { command, logging } = Cli::parse();
+    logging.start();
+    match command.run().await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            eprintln!("error: {failure}");
+            ExitCode::FAILURE
+        }
+    }
+}

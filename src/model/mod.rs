@@ -1,0 +1,50 @@
+//! Pulse's vocabulary and rules, with no I/O.
+
+mod event;
+mod ids;
+pub mod json;
+mod ordering;
+mod position;
+mod retry;
+mod settings;
+mod verdict;
+mod version;
+
+pub use event::{Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent};
+pub(crate) use ids::new_uuid;
+pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};
+pub use ordering::{HeadKey, Ordering, OrderingKey};
+pub use position::Position;
+pub use retry::RetryPolicy;
+pub use settings::{DeclaredSettings, DeliveryMode, MAX_BATCH_SIZE, OffsetReset, Settings};
+pub use verdict::{Failure, FailureCode, Verdict};
+pub use version::{Difference, VersionDecision, decide_version};
+
+/// A value that breaks one of Pulse's rules.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct Invalid {
+    /// The field's name as a manifest spells it.
+    pub field: String,
+    pub problem: String,
+}
+
+impl Invalid {
+    pub fn new(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self { field: field.into(), problem: problem.to_string() }
+    }
+
+    /// `Ok` if the rule holds.
+    pub fn unless(holds: bool, field: &str, problem: impl ToString) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::new(field, problem)) }
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,7 @@
+//! Publishing and consuming.
+
+mod handler;
+mod tuning;
+
+pub use handler::{Call, Handler};
+pub use tuning::Tuning;

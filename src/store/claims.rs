@@ -1,0 +1,237 @@
+//! Finding open deliveries, and locking them in groups.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
+
+use bson::{Bson, DateTime, Document, RawBsonRef, doc, raw::CStr, raw::cstr};
+
+use super::{
+    DeliveryStatus::{Pending, Processing},
+    OpenDelivery, Result, Store,
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    indexes::{
+        DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME,
+        PROCESSING_BY_DEADLINE,
+    },
+    query::{Keys, by_key, collect, field, merged, node_number, statement},
+};
+use crate::model::{EventId, HeadKey, LockToken, SubscriptionKey, WorkerId};
+
+/// The lock that one command puts on a group of deliveries.
+#[derive(Debug, Clone)]
+pub(crate) struct Lock {
+    pub owner: WorkerId,
+    pub token: LockToken,
+    pub at: DateTime,
+    pub until: DateTime,
+}
+
+impl Lock {
+    pub(super) fn fields(&self) -> [(&'static CStr, RawBsonRef<'_>); 6] {
+        [
+            (cstr!("startedAt"), self.at.into()),
+            (cstr!("lockOwner"), self.owner.as_str().into()),
+            (cstr!("lockToken"), self.token.as_str().into()),
+            (cstr!("lockedAt"), self.at.into()),
+            (cstr!("lockedUntil"), self.until.into()),
+            (cstr!("heartbeatAt"), self.at.into()),
+        ]
+    }
+}
+
+/// Which pending deliveries a worker may claim.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pick {
+    pub due_by: DateTime,
+    /// Only the head of each ordering key.
+    pub heads: bool,
+    /// Only those that have never failed.
+    pub untried: bool,
+    /// Only those that no canary has had; a claim marks them as a canary's.
+    pub canary: bool,
+    pub newest_first: bool,
+}
+
+impl Pick {
+    fn filter(&self) -> Document {
+        let mut filter = doc! {"status": Pending, "nextAttemptAt": {"$lte": self.due_by}};
+        if self.untried {
+            filter.extend(doc! {"attempt": 0, "suspectSince": {"$exists": false}});
+        }
+        if self.canary {
+            filter.insert("canaryToken", doc! {"$exists": false});
+        }
+        filter
+    }
+}
+
+impl Store {
+    pub(crate) fn new_lock(&self, owner: &WorkerId, timeout: Duration) -> Lock {
+        let at = self.now();
+        let until = at.saturating_add_duration(timeout);
+        Lock { owner: owner.clone(), token: LockToken::generate(), at, until }
+    }
+
+    /// A delivery that cannot be read becomes a dead letter, so that it stops nothing.
+    async fn find_open(
+        &self,
+        key: &SubscriptionKey,
+        filter: Document,
+        (index, sort): (Keys, Document),
+        limit: usize,
+    ) -> Result<Vec<OpenDelivery>> {
+        let find = self
+            .deliveries
+            .find(merged(by_key(key), filter))
+            .hint(index.hint())
+            .sort(sort)
+            .limit(limit as i64)
+            .batch_size(limit as u32 + 1)
+            .projection(doc! {
+                "eventId": 1, "eventIds": 1, "eventSequence": 1, "status": 1, "attempt": 1,
+                "nextAttemptAt": 1, "lockToken": 1, "lockedUntil": 1, "headKey": 1,
+                "suspectSince": 1, "canaryToken": 1,
+            });
+        let mut unreadable = Vec::new();
+        let open = collect(find.await?, |document| {
+            let id = || Bson::try_from(field(document, "_id")?).ok();
+            OpenDelivery::decode(document).map_err(|name| unreadable.push((id(), name))).ok()
+        })
+        .await?;
+        for (id, name) in unreadable {
+            self.bury_unreadable(key, id.into(), name).await?;
+        }
+        Ok(open)
+    }
+
+    /// Uses the index of pending deliveries, or that of heads.
+    pub(crate) async fn find_claimable(
+        &self,
+        key: &SubscriptionKey,
+        pick: Pick,
+        limit: usize,
+    ) -> Result<Vec<OpenDelivery>> {
+        let mut filter = pick.filter();
+        let order = if pick.heads {
+            filter.insert("headKey", doc! {"$exists": true});
+            (HEADS, doc! {})
+        } else {
+            (PENDING_BY_DUE_TIME, doc! {"nextAttemptAt": if pick.newest_first { -1 } else { 1 }})
+        };
+        self.find_open(key, filter, order, limit).await
+    }
+
+    /// How many pending deliveries are due, up to `limit`. Uses the index of pending deliveries.
+    pub(crate) async fn count_due(&self, key: &SubscriptionKey, limit: usize) -> Result<usize> {
+        let due = doc! {"status": Pending, "nextAttemptAt": {"$lte": self.now()}};
+        let filter = merged(by_key(key), due);
+        Ok(self.count(&self.deliveries, filter, PENDING_BY_DUE_TIME, limit as u64).await? as usize)
+    }
+
+    /// The earliest open deliveries, in event order. Uses the status index.
+    pub(crate) async fn find_earliest_open(
+        &self,
+        key: &SubscriptionKey,
+        limit: usize,
+    ) -> Result<Vec<OpenDelivery>> {
+        let order = (DELIVERIES_BY_STATUS, DELIVERY_POSITION.ascending());
+        self.find_open(key, doc! {"status": {"$in": [Pending, Processing]}}, order, limit).await
+    }
+
+    /// The locks that expire first. Uses the index of processing deliveries.
+    pub(crate) async fn find_earliest_locks(
+        &self,
+        key: &SubscriptionKey,
+        limit: usize,
+    ) -> Result<Vec<OpenDelivery>> {
+        let order = (PROCESSING_BY_DEADLINE, doc! {"lockedUntil": 1});
+        self.find_open(key, doc! {"status": Processing}, order, limit).await
+    }
+
+    /// Locks those of the deliveries that are still as they were read; true if all were. One that
+    /// comes with a head key is made that key's head in the same write.
+    pub(crate) async fn claim(
+        &self,
+        key: &SubscriptionKey,
+        deliveries: &[&OpenDelivery],
+        pick: Pick,
+        lock: &Lock,
+    ) -> Result<bool> {
+        let mut fields = doc! {"status": Processing, "updatedAt": lock.at};
+        for (name, value) in lock.fields() {
+            fields.insert(name.as_str(), Bson::try_from(value)?);
+        }
+        if pick.canary {
+            fields.insert("canaryToken", &lock.token);
+        }
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for delivery in deliveries {
+            let head = delivery.head_key.as_ref().filter(|_| pick.heads).map(HeadKey::as_str);
+            groups.entry((delivery.attempt, head)).or_default().push(delivery.id());
+        }
+        let statements = groups.into_iter().map(|((attempt, head), ids)| {
+            let mut filter = merged(by_events(key, ids), pick.filter());
+            filter.insert("attempt", i64::from(attempt));
+            let mut fields = fields.clone();
+            fields.insert("attempt", node_number(f64::from(attempt) + 1.0));
+            if let Some(head) = head {
+                fields.insert("headKey", head);
+            }
+            statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT)
+        });
+        Ok(self.update_deliveries(statements.collect()).await? == deliveries.len() as u64)
+    }
+
+    /// Which of these deliveries carry the token. Uses the unique index.
+    pub(crate) async fn locked_with(
+        &self,
+        key: &SubscriptionKey,
+        ids: &[EventId],
+        token: &LockToken,
+    ) -> Result<HashSet<EventId>> {
+        let find = self
+            .deliveries
+            .find(merged(by_events(key, ids), doc! {"lockToken": token}))
+            .hint(DELIVERIES_BY_EVENT.hint())
+            .projection(doc! {"eventId": 1})
+            .batch_size(ids.len() as u32 + 1);
+        Ok(collect(find.await?, event_id_of).await?.into_iter().collect())
+    }
+
+    /// Extends locks by their ids: renewing by owner would keep orphans alive.
+    pub(crate) async fn renew_locks(
+        &self,
+        key: &SubscriptionKey,
+        locks: &[(LockToken, Vec<EventId>)],
+        timeout: Duration,
+    ) -> Result<()> {
+        let now = self.now();
+        let until = now.saturating_add_duration(timeout);
+        let statements = locks.iter().map(|(token, ids)| {
+            let filter = merged(by_events(key, ids), doc! {"lockToken": token});
+            let fields = doc! {"lockedUntil": until, "heartbeatAt": now, "updatedAt": now};
+            statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT)
+        });
+        self.update_deliveries(statements.collect()).await.map(drop)
+    }
+
+    /// Makes pending deliveries the heads of their keys, or with `None` takes that back. A key
+    /// that already has a head keeps it.
+    pub(crate) async fn set_heads(
+        &self,
+        key: &SubscriptionKey,
+        heads: &[(&EventId, Option<&HeadKey>)],
+    ) -> Result<()> {
+        let statements = heads.iter().map(|(id, head)| {
+            let update = match head {
+                Some(head) => doc! {"$set": {"headKey": head.as_str()}},
+                None => doc! {"$unset": {"headKey": ""}},
+            };
+            let filter = merged(by_events(key, [*id]), doc! {"status": Pending});
+            statement(filter, update, DELIVERIES_BY_EVENT)
+        });
+        self.update_deliveries(statements.collect()).await.map(drop)
+    }
+}

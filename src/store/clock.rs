@@ -1,0 +1,62 @@
+//! The server's clock, carried forward on this process's monotonic one.
+
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use bson::{DateTime, Document, doc};
+use mongodb::Database;
+use parking_lot::Mutex;
+
+use super::Result;
+
+/// Follows a new primary, or a clock that was set, well within a lock's lifetime.
+const REFRESH: Duration = Duration::from_secs(20);
+/// A slower answer says too little about when the server read its clock.
+const LONGEST_USEFUL_TRIP: Duration = Duration::from_secs(1);
+
+pub(super) struct ServerClock(Mutex<Reading>);
+
+#[derive(Clone, Copy)]
+struct Reading {
+    server_time: DateTime,
+    at: Instant,
+    trip: Duration,
+}
+
+impl ServerClock {
+    /// Also returns the server's `hello`.
+    pub(super) async fn start(database: &Database) -> Result<(Arc<Self>, Document)> {
+        let (reading, hello) = read(database).await?;
+        let clock = Arc::new(Self(Mutex::new(reading)));
+        tokio::spawn(refresh(Arc::downgrade(&clock), database.clone()));
+        Ok((clock, hello))
+    }
+
+    pub(super) fn now(&self) -> DateTime {
+        let reading = *self.0.lock();
+        reading.server_time.saturating_add_duration(reading.at.elapsed())
+    }
+}
+
+async fn read(database: &Database) -> Result<(Reading, Document)> {
+    let sent = Instant::now();
+    let hello = database.run_command(doc! {"hello": 1}).await?;
+    let server_time = *hello.get_datetime("localTime")?;
+    // Dated to the answer, so the estimate is never ahead and no lock is taken for expired early.
+    Ok((Reading { server_time, at: Instant::now(), trip: sent.elapsed() }, hello))
+}
+
+async fn refresh(clock: Weak<ServerClock>, database: Database) {
+    loop {
+        tokio::time::sleep(REFRESH).await;
+        let Some(clock) = clock.upgrade() else { return };
+        if let Ok((reading, _)) = read(&database).await {
+            let mut current = clock.0.lock();
+            if reading.trip <= LONGEST_USEFUL_TRIP.max(current.trip) {
+                *current = reading;
+            }
+        }
+    }
+}

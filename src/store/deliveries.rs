@@ -1,0 +1,275 @@
+//! The delivery document, and how discovery writes it.
+
+use std::collections::HashSet;
+
+use bson::{
+    Bson, DateTime, Document, RawArrayBuf, RawDocument, RawDocumentBuf, doc, raw::cstr, rawdoc,
+};
+use futures::FutureExt;
+use mongodb::{
+    error::ErrorKind,
+    options::{ReadConcern, ReadPreference, WriteConcern},
+};
+
+use super::{
+    Lock, Result, Store,
+    error::DUPLICATE_KEY,
+    indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT},
+    lease::held_by,
+    query::{PositionFields, any_of, by_key, collect, field, merged, number},
+    subscriptions::CURSOR,
+};
+use crate::model::{EventId, HeadKey, LockToken, Position, SubscriptionKey, new_uuid};
+
+pub(super) const DELIVERY_POSITION: PositionFields = PositionFields("eventSequence", "eventId");
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DeliveryStatus {
+    Pending,
+    Processing,
+    Success,
+    DeadLetter,
+}
+
+impl DeliveryStatus {
+    pub const ALL: [Self; 4] = [Self::Pending, Self::Processing, Self::Success, Self::DeadLetter];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "v2-pending",
+            Self::Processing => "v2-processing",
+            Self::Success => "v2-success",
+            Self::DeadLetter => "v2-error",
+        }
+    }
+}
+
+impl From<DeliveryStatus> for Bson {
+    fn from(status: DeliveryStatus) -> Self {
+        status.as_str().into()
+    }
+}
+
+/// A delivery that is pending or being processed.
+#[derive(Debug, Clone)]
+pub(crate) struct OpenDelivery {
+    /// Of its last event, whose id names the delivery within its group.
+    pub position: Position,
+    /// A batch's events, in order.
+    pub members: Option<Vec<EventId>>,
+    /// Claims so far.
+    pub attempt: u32,
+    pub next_attempt_at: DateTime,
+    /// Set while it is being processed.
+    pub lock: Option<(LockToken, DateTime)>,
+    pub head_key: Option<HeadKey>,
+    /// When it failed, as outage detection counts it.
+    pub suspect_since: Option<DateTime>,
+    /// The claim under which a canary tried it.
+    pub canary_token: Option<LockToken>,
+}
+
+impl OpenDelivery {
+    pub fn id(&self) -> &EventId {
+        &self.position.event_id
+    }
+
+    pub fn event_ids(&self) -> &[EventId] {
+        self.members.as_deref().unwrap_or(std::slice::from_ref(self.id()))
+    }
+
+    /// The error is the field that cannot be read.
+    pub(super) fn decode(document: &RawDocument) -> Result<Self, &'static str> {
+        let event_id = document.get_str("eventId").map_err(|_| "eventId")?.into();
+        let sequence = document.get_timestamp("eventSequence");
+        let members = field(document, "eventIds").map(|ids| {
+            let ids = ids.as_array()?.into_iter().map(|id| Some(id.ok()?.as_str()?.into()));
+            ids.collect::<Option<Vec<EventId>>>().filter(|ids| !ids.is_empty())
+        });
+        let attempt = field(document, "attempt").and_then(number);
+        let attempt = attempt.filter(|it| f64::from(*it as u32) == *it).ok_or("attempt")?;
+        let processing =
+            document.get_str("status").ok() == Some(DeliveryStatus::Processing.as_str());
+        let lock = || -> Result<_, &'static str> {
+            let token = document.get_str("lockToken").map_err(|_| "lockToken")?;
+            Ok((token.into(), document.get_datetime("lockedUntil").map_err(|_| "lockedUntil")?))
+        };
+        Ok(Self {
+            position: Position {
+                sequence: sequence.unwrap_or(Position::start().sequence),
+                event_id,
+            },
+            members: members.map(|ids| ids.ok_or("eventIds")).transpose()?,
+            attempt: attempt as u32,
+            next_attempt_at: document.get_datetime("nextAttemptAt").map_err(|_| "nextAttemptAt")?,
+            lock: processing.then(lock).transpose()?,
+            head_key: document.get_str("headKey").ok().map(Into::into),
+            suspect_since: document.get_datetime("suspectSince").ok(),
+            canary_token: document.get_str("canaryToken").ok().map(Into::into),
+        })
+    }
+}
+
+/// A delivery about to be inserted.
+pub(crate) struct NewDelivery {
+    pub delivery: OpenDelivery,
+    pub event_created_at: DateTime,
+    /// Inserted already claimed, which saves a write.
+    pub claimed: bool,
+}
+
+impl NewDelivery {
+    fn encode(&self, key: &SubscriptionKey, lock: &Lock) -> RawDocumentBuf {
+        let Self { delivery, event_created_at, claimed } = self;
+        let status = if *claimed { DeliveryStatus::Processing } else { DeliveryStatus::Pending };
+        let mut document = rawdoc! {
+            "_id": new_uuid(),
+            "eventId": delivery.id().as_str(),
+            "consumerGroup": key.consumer_group.as_str(),
+            "topic": key.topic.as_str(),
+            "eventCreatedAt": *event_created_at,
+            "eventSequence": delivery.position.sequence,
+            "status": status.as_str(),
+            "attempt": i32::from(*claimed),
+            "attempts": [],
+            "createdAt": lock.at,
+            "updatedAt": lock.at,
+            "attemptId": new_uuid(),
+            "attemptCreatedAt": lock.at,
+            "nextAttemptAt": delivery.next_attempt_at,
+        };
+        match &delivery.members {
+            Some(ids) => {
+                let ids: RawArrayBuf = ids.iter().map(EventId::as_str).collect();
+                document.append(cstr!("eventIds"), ids);
+            }
+            None => document.append(cstr!("executionVersion"), 2),
+        }
+        if *claimed {
+            lock.fields().into_iter().for_each(|(name, value)| document.append(name, value));
+        }
+        document
+    }
+}
+
+/// Makes an insert depend on the discovery lease, in one transaction with the cursor's move.
+pub(crate) struct Fence<'a> {
+    pub token: &'a LockToken,
+    pub cursor: &'a Position,
+}
+
+impl Store {
+    /// Inserts deliveries, passing over events that already have one. True if all were new.
+    pub(crate) async fn insert_deliveries(
+        &self,
+        key: &SubscriptionKey,
+        deliveries: &[NewDelivery],
+        lock: &Lock,
+    ) -> Result<bool> {
+        let documents = deliveries.iter().map(|delivery| delivery.encode(key, lock));
+        let collection = self.deliveries.clone_with_type::<RawDocumentBuf>();
+        let Err(error) = collection.insert_many(documents).ordered(false).await else {
+            return Ok(true);
+        };
+        match &*error.kind {
+            ErrorKind::InsertMany(failure)
+                if failure.write_concern_error.is_none()
+                    && failure.write_errors.iter().flatten().all(|it| it.code == DUPLICATE_KEY) =>
+            {
+                Ok(false)
+            }
+            _ => Err(error.into()),
+        }
+    }
+
+    /// Inserts all of the deliveries and moves the cursor, or, if the lease is lost, does nothing
+    /// and returns false. An event that already has a delivery fails it.
+    pub(crate) async fn insert_deliveries_fenced(
+        &self,
+        key: &SubscriptionKey,
+        deliveries: &[NewDelivery],
+        lock: &Lock,
+        fence: Fence<'_>,
+    ) -> Result<bool> {
+        let documents: Vec<_> = deliveries.iter().map(|it| it.encode(key, lock)).collect();
+        let leading = merged(by_key(key), held_by(fence.token));
+        // The fresh token makes this a real write, which conflicts with any change of leader.
+        let moved = doc! {"updatedAt": lock.at, "lastInsertToken": &lock.token};
+        let update = doc! {"$set": merged(CURSOR.write(fence.cursor), moved)};
+        let mut session = self.client.start_session().await?;
+        let transaction = session
+            .start_transaction()
+            .write_concern(WriteConcern::majority())
+            .read_concern(ReadConcern::local())
+            .selection_criteria(ReadPreference::Primary.into());
+        let context = (self, documents, leading, update);
+        let committed = transaction.and_run(context, |session, context| {
+            async move {
+                let (store, documents, leading, update) = &*context;
+                let moved = store.subscriptions.update_one(leading.clone(), update.clone());
+                if moved.session(&mut *session).await?.matched_count == 0 {
+                    return Ok(false);
+                }
+                let collection = store.deliveries.clone_with_type::<RawDocumentBuf>();
+                collection.insert_many(documents).session(session).await?;
+                Ok(true)
+            }
+            .boxed()
+        });
+        Ok(committed.await?)
+    }
+
+    /// Which of these events, given in order, have no delivery of their own and are in no batch.
+    /// Uses the unique index, then the index of batches.
+    pub(crate) async fn without_delivery(
+        &self,
+        key: &SubscriptionKey,
+        events: &[&Position],
+    ) -> Result<HashSet<EventId>> {
+        let mut missing: HashSet<_> = events.iter().map(|it| it.event_id.clone()).collect();
+        if missing.is_empty() {
+            return Ok(missing);
+        }
+        let own = self
+            .deliveries
+            .find(by_events(key, &missing))
+            .hint(DELIVERIES_BY_EVENT.hint())
+            .projection(doc! {"_id": 0, "eventId": 1})
+            .batch_size(events.len() as u32 + 1);
+        for id in collect(own.await?, event_id_of).await? {
+            missing.remove(&id);
+        }
+        let Some(first) = events.iter().find(|it| missing.contains(&it.event_id)) else {
+            return Ok(missing);
+        };
+        // A batch is filed under its last event, so it lies at or after each of its members.
+        let later = doc! {"eventIds": {"$exists": true}, "eventSequence": {"$gte": first.sequence}};
+        let mut batches = self
+            .deliveries
+            .find(merged(by_key(key), later))
+            .hint(BATCHES_BY_SEQUENCE.hint())
+            .sort(doc! {"eventSequence": 1})
+            .projection(doc! {"eventIds": 1})
+            .batch_size(64)
+            .await?;
+        while !missing.is_empty() && batches.advance().await? {
+            let members = batches.current().get_array("eventIds").into_iter().flatten();
+            for id in members.filter_map(|id| id.ok()?.as_str()) {
+                missing.remove(&id.into());
+            }
+        }
+        Ok(missing)
+    }
+}
+
+pub(super) fn event_id_of(delivery: &RawDocument) -> Option<EventId> {
+    delivery.get_str("eventId").ok().map(Into::into)
+}
+
+/// Matches deliveries by the unique index, which is also the key to shard them on.
+pub(super) fn by_events<'a>(
+    key: &SubscriptionKey,
+    ids: impl IntoIterator<Item = &'a EventId>,
+) -> Document {
+    doc! {"consumerGroup": &key.consumer_group, "eventId": any_of(ids)}
+}

@@ -1,0 +1,97 @@
+//! What can go wrong, in words that hold no credential.
+
+use mongodb::error::{ErrorKind, WriteFailure};
+
+use crate::model::{Difference, EventId, Invalid, SubscriptionKey};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+pub(super) const DUPLICATE_KEY: i32 = 11000;
+const UNAUTHORIZED: i32 = 13;
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("the MongoDB URI is not valid: {0}")]
+    BadUri(String),
+    #[error(
+        "the MongoDB URI names no database; add /DATABASE after the hosts, or set the database"
+    )]
+    NoDatabase,
+    #[error("the MongoDB URI may not {0}")]
+    AmbientCredentials(&'static str),
+    #[error("the TLS files for MongoDB cannot be used: {0}")]
+    Tls(String),
+    #[error("MongoDB cannot be reached; check the URI's hosts and the network: {0}")]
+    Unreachable(String),
+    #[error("MongoDB refused the login; check the user, the password and authSource: {0}")]
+    LoginRefused(String),
+    #[error("the MongoDB user lacks a privilege; grant it readWrite on the database: {0}")]
+    Unauthorized(String),
+    #[error(
+        "index {name} on {collection} is incompatible: {problem}; drop it and Pulse will build the right one"
+    )]
+    IncompatibleIndex { collection: String, name: String, problem: String },
+    #[error(
+        "{key} has other settings stored at configVersion {version}: {}; raise configVersion to change them",
+        Difference::describe_all(differences)
+    )]
+    VersionConflict { key: SubscriptionKey, version: i64, differences: Vec<Difference> },
+    #[error(
+        "batches need transactions, which a standalone MongoDB lacks; use a replica set, or remove batchSize"
+    )]
+    BatchesNeedTransactions,
+    #[error("{0} may still be on the format of Node Pulse 4.5.9 to 4.5.13; run `pulse migrate`")]
+    MigrationRequired(SubscriptionKey),
+    #[error("there is no subscription {0}")]
+    NoSubscription(SubscriptionKey),
+    #[error("this client is already subscribed to {0}")]
+    AlreadySubscribed(SubscriptionKey),
+    #[error("the event id {:?} is taken by an event of another topic", .0.as_str())]
+    EventIdTaken(EventId),
+    #[error("a stored document cannot be read: {0}")]
+    Undecodable(String),
+    #[error("this client is closed")]
+    Closed,
+    #[error("MongoDB refused a write (code {code}): {message}")]
+    WriteRefused { code: i32, message: String },
+    #[error("a majority of MongoDB's members did not confirm a write: {0}")]
+    Unconfirmed(String),
+    /// Shows the kind alone: the driver's own text adds the server's whole reply.
+    #[error("MongoDB failed: {}", .0.kind)]
+    Mongo(mongodb::error::Error),
+}
+
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        match &*error.kind {
+            ErrorKind::Authentication { message, .. } => Self::LoginRefused(message.clone()),
+            ErrorKind::InvalidTlsConfig { message, .. } => Self::Tls(message.clone()),
+            ErrorKind::ServerSelection { message, .. } | ErrorKind::DnsResolve { message, .. } => {
+                Self::Unreachable(message.clone())
+            }
+            ErrorKind::Command(refusal) if refusal.code == UNAUTHORIZED => {
+                // The rest of the message repeats the command.
+                Self::Unauthorized(refusal.message.chars().take(160).collect())
+            }
+            _ => Self::Mongo(error),
+        }
+    }
+}
+
+impl From<bson::error::Error> for Error {
+    fn from(error: bson::error::Error) -> Self {
+        Self::Undecodable(error.to_string())
+    }
+}
+
+/// The server's error code, for a command or a single write.
+pub(super) fn code(error: &mongodb::error::Error) -> Option<i32> {
+    match &*error.kind {
+        ErrorKind::Command(refusal) => Some(refusal.code),
+        ErrorKind::Write(WriteFailure::WriteError(refusal)) => Some(refusal.code),
+        _ => None,
+    }
+}

@@ -1,0 +1,213 @@
+//! Reading events. Reads by position see only what a majority has, so nothing is delivered that a
+//! failover could take back.
+
+use std::collections::HashMap;
+
+use bson::{DateTime, Document, RawBson, RawBsonRef, RawDocument, doc};
+use mongodb::{Cursor, options::ReadConcern};
+
+use super::{
+    Result, Store,
+    indexes::{BY_ID, EVENTS_BY_POSITION},
+    query::{PositionFields, any_of, collect, event_id, field, merged, text},
+};
+use crate::model::{Event, EventId, HeadKey, OrderingKey, Position};
+
+pub(super) const EVENT_POSITION: PositionFields = PositionFields("sequence", "_id");
+
+/// A read of whole events stops once it holds this much.
+const READ_BUDGET_BYTES: usize = 8 << 20;
+
+/// An event as discovery and claims read it.
+#[derive(Debug)]
+pub(crate) struct StoredEvent {
+    pub position: Position,
+    pub created_at: DateTime,
+    pub size: usize,
+    /// Why it cannot be delivered, if so. Without its data unless that was asked for.
+    pub event: Result<Event, String>,
+}
+
+impl StoredEvent {
+    fn decode(document: &RawDocument) -> Self {
+        let position = EVENT_POSITION.read(document).unwrap_or_else(|| Position {
+            event_id: field(document, "_id").map_or_else(|| "".into(), event_id),
+            ..Position::start()
+        });
+        let created_at = document.get_datetime("createdAt").unwrap_or(position.time());
+        let event = decode_event(document, position.event_id.clone(), created_at);
+        let (size, event) = (document.as_bytes().len(), event.map_err(|error| error.to_string()));
+        Self { position, created_at, size, event }
+    }
+}
+
+/// Lenient about all but the data: an odd header is no reason to withhold an event.
+fn decode_event(
+    document: &RawDocument,
+    id: EventId,
+    created_at: DateTime,
+) -> bson::error::Result<Event> {
+    let mut event = Event {
+        id,
+        topic: String::new(),
+        data: RawBson::Null,
+        publisher: None,
+        headers: Default::default(),
+        created_at,
+        expires_at: None,
+    };
+    for element in document {
+        let (name, value) = element?;
+        match (name.as_str(), value) {
+            ("topic", RawBsonRef::String(topic)) => event.topic = topic.into(),
+            ("data", data) => event.data = data.into(),
+            ("publisher", RawBsonRef::String(group)) => event.publisher = Some(group.into()),
+            ("expiresAt", RawBsonRef::DateTime(time)) => event.expires_at = Some(time),
+            ("headers", RawBsonRef::Document(headers)) => {
+                for header in headers {
+                    let (name, value) = header?;
+                    if value != RawBsonRef::Null {
+                        event.headers.insert(name.as_str().into(), text(value));
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(event)
+}
+
+pub(crate) struct Loaded {
+    pub events: Vec<StoredEvent>,
+    /// False if the read stopped at its budget, so that an absent event may yet exist.
+    pub complete: bool,
+}
+
+async fn read_within(mut cursor: Cursor<Document>, budget: usize) -> Result<Loaded> {
+    let (mut events, mut bytes) = (Vec::new(), 0);
+    while bytes < budget && cursor.advance().await? {
+        let event = StoredEvent::decode(cursor.current());
+        bytes += event.size;
+        events.push(event);
+    }
+    Ok(Loaded { events, complete: bytes < budget })
+}
+
+impl Store {
+    fn find_events_between(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: Option<&Position>,
+        limit: usize,
+    ) -> mongodb::action::Find<'_, Document> {
+        self.events
+            .find(merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through)))
+            .hint(EVENTS_BY_POSITION.hint())
+            .sort(EVENT_POSITION.ascending())
+            .limit(limit as i64)
+            .batch_size(limit as u32 + 1)
+            .read_concern(ReadConcern::majority())
+    }
+
+    /// The next events of a topic, in order. Uses the position index.
+    pub(crate) async fn read_page(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: Option<&Position>,
+        limit: usize,
+        with_data: bool,
+    ) -> Result<Loaded> {
+        let mut find = self.find_events_between(topic, after, through, limit);
+        if !with_data {
+            find = find.projection(doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1});
+        }
+        read_within(find.await?, READ_BUDGET_BYTES).await
+    }
+
+    /// Positions alone, read from the position index without touching a document.
+    pub(crate) async fn read_positions(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: &Position,
+        limit: usize,
+    ) -> Result<Vec<Position>> {
+        let find = self.find_events_between(topic, after, Some(through), limit);
+        let cursor = find.projection(doc! {"sequence": 1}).await?;
+        collect(cursor, |document| EVENT_POSITION.read(document)).await
+    }
+
+    /// The newest event's position, from the position index.
+    pub async fn newest_position(&self, topic: &str) -> Result<Option<Position>> {
+        let find = self
+            .events
+            .find(doc! {"topic": topic, "sequence": {"$gte": Position::start().sequence}})
+            .hint(EVENTS_BY_POSITION.hint())
+            .sort(doc! {"sequence": -1, "_id": -1})
+            .projection(doc! {"sequence": 1})
+            .limit(1)
+            .read_concern(ReadConcern::majority());
+        Ok(collect(find.await?, |document| EVENT_POSITION.read(document)).await?.pop())
+    }
+
+    fn find_events_by_id(&self, ids: &[&EventId]) -> mongodb::action::Find<'_, Document> {
+        let filter = doc! {"_id": any_of(ids.iter().copied())};
+        self.events.find(filter).hint(BY_ID.hint()).batch_size(ids.len() as u32 + 1)
+    }
+
+    /// Whole events by id, in no order: all of them, or as many as fit the budget.
+    pub(crate) async fn load_events(&self, ids: &[&EventId], all: bool) -> Result<Loaded> {
+        let budget = if all { usize::MAX } else { READ_BUDGET_BYTES };
+        read_within(self.find_events_by_id(ids).await?, budget).await
+    }
+
+    /// When each of these events was made and expires, without its data.
+    pub(crate) async fn load_event_times(&self, ids: &[&EventId]) -> Result<Vec<StoredEvent>> {
+        let times = doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1};
+        collect(self.find_events_by_id(ids).projection(times).await?, |document| {
+            Some(StoredEvent::decode(document))
+        })
+        .await
+    }
+
+    /// The ordering key of each of these events that has one.
+    pub(crate) async fn load_ordering_keys(
+        &self,
+        ids: &[&EventId],
+        key: &OrderingKey,
+    ) -> Result<HashMap<EventId, HeadKey>> {
+        // A projection reads `$` and array indexes in its own way, so it gets plain names only.
+        let plain = |name: &&str| !name.starts_with(|c: char| c == '$' || c.is_ascii_digit());
+        let path = match key {
+            OrderingKey::Header(_) => vec!["headers"],
+            OrderingKey::Data(path) => {
+                ["data"].into_iter().chain(path.split('.').take_while(plain)).collect()
+            }
+        };
+        let cursor = self.find_events_by_id(ids).projection(doc! {path.join("."): 1}).await?;
+        let keys = collect(cursor, |it| Some((event_id(field(it, "_id")?), key.read(it)?))).await?;
+        Ok(keys.into_iter().collect())
+    }
+
+    /// Calls `on_insert` as events of the topic are stored, until it returns false. It is also
+    /// called, with `false`, about once a second while none is.
+    pub(crate) async fn watch_topic(
+        &self,
+        topic: &str,
+        mut on_insert: impl FnMut(bool) -> bool,
+    ) -> Result<()> {
+        let pipeline = [
+            doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
+            doc! {"$project": {"_id": 1}},
+        ];
+        let mut stream = self.events.watch().pipeline(pipeline).await?.with_type::<Document>();
+        // Events stored before the stream opened have had no notice.
+        let mut inserted = true;
+        while on_insert(inserted) && stream.is_alive() {
+            inserted = stream.next_if_any().await?.is_some();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The discovery lease, and the cursor and settled mark that it fences.
+
+use std::time::Duration;
+
+use bson::{DateTime, Document, doc};
+
+use super::{
+    Result, Store, Subscription,
+    query::merged,
+    subscriptions::{CURSOR, INHERITED, SETTLED},
+};
+use crate::model::{LockToken, Position, SubscriptionKey, WorkerId};
+
+pub const LEASE_DURATION: Duration = Duration::from_secs(10);
+
+pub(super) fn held_by(token: &LockToken) -> Document {
+    doc! {"discoveryLockToken": token}
+}
+
+impl Store {
+    /// Takes the lease if it is as `seen` shows it: expired, or Node's. After a Node leader the
+    /// settled mark restarts `lag` back, since events may still appear there.
+    pub(crate) async fn take_lease(
+        &self,
+        seen: &Subscription,
+        owner: &WorkerId,
+        lag: Duration,
+    ) -> Result<Option<Subscription>> {
+        let (now, token) = (self.now(), LockToken::generate());
+        let mut guard = doc! {"discoveryLockToken": seen.lease.token.clone()};
+        let mut fields = doc! {
+            "discoveryLockOwner": owner, "discoveryLockToken": &token, "settledToken": &token,
+            "discoveryLockedUntil": now.saturating_add_duration(LEASE_DURATION),
+        };
+        if seen.lease.ours {
+            guard.insert("discoveryLockedUntil", doc! {"$lte": now});
+        } else {
+            let created = seen.document.get_datetime("createdAt").unwrap_or(DateTime::MIN);
+            let lag_ago = now.saturating_add_millis(-(lag.as_millis() as i64));
+            let mark = Position::before(lag_ago.max(created)).min(seen.cursor.clone());
+            if mark > seen.settled {
+                let literal = |(name, value)| (name, doc! {"$literal": value}.into());
+                fields.extend(SETTLED.write(&mark).into_iter().map(literal));
+            }
+            // Node may have moved the cursor since it was read.
+            fields.insert(INHERITED.0, format!("${}", CURSOR.0));
+            fields.insert(INHERITED.1, format!("${}", CURSOR.1));
+        }
+        self.update_subscription(&seen.key, guard, vec![doc! {"$set": fields}]).await
+    }
+
+    /// `None` if the lease has gone to another.
+    pub(crate) async fn renew_lease(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+    ) -> Result<Option<Subscription>> {
+        let until = self.now().saturating_add_duration(LEASE_DURATION);
+        let update = doc! {"$set": {"discoveryLockedUntil": until}};
+        self.update_subscription(key, held_by(token), update).await
+    }
+
+    /// Expires the lease. Its token stays, which tells the next leader that the mark holds.
+    pub(crate) async fn release_lease(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+    ) -> Result<()> {
+        let update = doc! {"$set": {"discoveryLockedUntil": DateTime::from_millis(0)}};
+        self.update_subscription(key, held_by(token), update).await?;
+        Ok(())
+    }
+
+    /// Stores the cursor and the mark; false if the lease has gone to another.
+    pub(crate) async fn save_progress(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+        cursor: &Position,
+        settled: &Position,
+    ) -> Result<bool> {
+        let mut fields = merged(CURSOR.write(cursor), doc! {"updatedAt": self.now()});
+        if !settled.is_start() {
+            fields.extend(SETTLED.write(settled));
+        }
+        // A write that seemed to fail can land after a later one.
+        let forward = doc! {CURSOR.0: {"$not": {"$gt": cursor.sequence}}};
+        let guard = merged(held_by(token), forward);
+        Ok(self.update_subscription(key, guard, doc! {"$set": fields}).await?.is_some())
+    }
+}

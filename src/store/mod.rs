@@ -1,0 +1,71 @@
+//! Every MongoDB query, the indexes and the stored format, which Node Pulse shares.
+//!
+//! Writes wait for a majority and reads go to the primary. The driver's futures are not
+//! cancel-safe, so neither are these: await them to the end, or spawn them.
+
+mod backlog;
+mod claims;
+mod cleanup;
+mod clock;
+mod connection;
+mod deliveries;
+mod error;
+mod events;
+mod indexes;
+mod lease;
+mod outcomes;
+mod publishing;
+mod query;
+mod reports;
+mod subscriptions;
+
+use std::sync::Arc;
+
+pub use backlog::{BACKLOG_COUNT_LIMIT, Backlog};
+use bson::{DateTime, Document};
+pub(crate) use claims::{Lock, Pick};
+pub use connection::{Connection, DEFAULT_PREFIX, TlsFiles};
+pub use deliveries::DeliveryStatus;
+pub(crate) use deliveries::{Fence, NewDelivery, OpenDelivery};
+pub use error::{Error, Result};
+pub(crate) use events::{Loaded, StoredEvent};
+pub use indexes::{IndexReport, IndexSet, IndexState};
+pub use lease::LEASE_DURATION;
+use mongodb::{Client, Collection, Database};
+pub(crate) use outcomes::{Completion, Outcome};
+pub use publishing::EventDocument;
+pub use reports::{Outage, WorkerReport};
+pub use subscriptions::{Control, Lease, Subscription};
+
+/// One Pulse installation: a database and a collection prefix. Clones share the connections.
+#[derive(Clone)]
+pub struct Store {
+    client: Client,
+    database: Database,
+    events: Collection<Document>,
+    subscriptions: Collection<Document>,
+    deliveries: Collection<Document>,
+    workers: Collection<Document>,
+    clock: Arc<clock::ServerClock>,
+    supports_transactions: bool,
+}
+
+impl Store {
+    /// The server's time, which leases and locks go by.
+    pub fn now(&self) -> DateTime {
+        self.clock.now()
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn database_name(&self) -> &str {
+        self.database.name()
+    }
+
+    /// False on a standalone server.
+    pub fn supports_transactions(&self) -> bool {
+        self.supports_transactions
+    }
+}

@@ -1,0 +1,195 @@
+//! Ending attempts. Each is one atomic update of the delivery, fenced by its lock token.
+
+use std::{collections::HashMap, time::Duration};
+
+use bson::{Bson, DateTime, Document, bson, doc};
+
+use super::{
+    DeliveryStatus::{self, DeadLetter, Pending, Processing, Success},
+    Result, Store,
+    deliveries::by_events,
+    indexes::{BY_ID, DELIVERIES_BY_EVENT},
+    query::{merged, statement},
+};
+use crate::model::{EventId, Failure, LockToken, SubscriptionKey, new_uuid};
+
+/// The `expiresAt` of a delivery that must not expire yet: 9999-12-31. If one vanished before its
+/// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
+pub(super) const EXPIRY_HELD: DateTime = DateTime::from_millis(253_402_214_400_000);
+
+const LOCK_FIELDS: [&str; 6] =
+    ["startedAt", "lockOwner", "lockToken", "lockedAt", "lockedUntil", "heartbeatAt"];
+const OPEN_FIELDS: [&str; 5] =
+    ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "suspectSince"];
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Outcome {
+    Success,
+    /// Records a failure and queues the delivery again. A refund takes the attempt back.
+    Retry {
+        failure: Failure,
+        at: DateTime,
+        refund: bool,
+        suspect_since: Option<DateTime>,
+    },
+    DeadLetter(Failure),
+    /// Takes back a claim whose handler was never reached.
+    HandBack,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Completion {
+    pub event_id: EventId,
+    pub token: LockToken,
+    pub outcome: Outcome,
+    /// Members of the delivery that were gone.
+    pub expired_events: u32,
+    /// When the last of its events expires, if that is known and happens at all.
+    pub events_expire_at: Option<DateTime>,
+    /// Applies only if the lock has run out.
+    pub reaping: bool,
+}
+
+impl Completion {
+    pub fn new(event_id: EventId, token: LockToken, outcome: Outcome) -> Self {
+        Self { event_id, token, outcome, expired_events: 0, events_expire_at: None, reaping: false }
+    }
+
+    fn expiry(&self, now: DateTime, retention: Option<Duration>) -> Option<DateTime> {
+        let expiry = now.saturating_add_duration(retention?);
+        let events_go_first = self.events_expire_at.is_some_and(|time| time <= expiry);
+        Some(if events_go_first { expiry } else { EXPIRY_HELD })
+    }
+
+    fn update(&self, now: DateTime, expiry: Option<DateTime>) -> Bson {
+        let (mut fields, failure) = match &self.outcome {
+            Outcome::HandBack => {
+                let unset: Document =
+                    LOCK_FIELDS.iter().map(|it| (it.to_string(), "".into())).collect();
+                let queued = doc! {"status": Pending, "updatedAt": now};
+                return bson!({"$set": queued, "$inc": {"attempt": -1}, "$unset": unset});
+            }
+            Outcome::Success => (terminal(Success, now, expiry), None),
+            Outcome::DeadLetter(failure) => {
+                let error = doc! {"error": error_literal(failure)};
+                (merged(terminal(DeadLetter, now, expiry), error), Some(failure))
+            }
+            Outcome::Retry { failure, at, refund, suspect_since } => {
+                let mut fields = doc! {
+                    "status": Pending, "updatedAt": now,
+                    "attemptId": new_uuid(), "attemptCreatedAt": now, "nextAttemptAt": at,
+                };
+                if *refund {
+                    fields.insert("attempt", doc! {"$subtract": ["$attempt", 1]});
+                }
+                if let Some(since) = suspect_since {
+                    fields.insert("suspectSince", since);
+                }
+                (fields, Some(failure))
+            }
+        };
+        let ends = !matches!(self.outcome, Outcome::Retry { .. });
+        let mut entry = attempt_entry(now, failure);
+        if self.expired_events > 0 {
+            entry.insert("expiredEventCount", self.expired_events as i32);
+            if ends {
+                fields.insert("expiredEventCount", self.expired_events as i32);
+            }
+        }
+        let earlier =
+            doc! {"$cond": [{"$isArray": "$attempts"}, {"$slice": ["$attempts", -9]}, []]};
+        fields.insert("attempts", doc! {"$concatArrays": [earlier, [entry]]});
+        let open: &[&str] = if ends { &OPEN_FIELDS } else { &[] };
+        bson!([{"$set": fields}, {"$unset": lock_fields_and(open)}])
+    }
+}
+
+fn lock_fields_and(more: &[&'static str]) -> Vec<&'static str> {
+    [&LOCK_FIELDS, more].concat()
+}
+
+fn terminal(status: DeliveryStatus, now: DateTime, expiry: Option<DateTime>) -> Document {
+    let mut fields =
+        doc! {"status": status, "finalAttempt": "$attempt", "endedAt": now, "updatedAt": now};
+    if let Some(expiry) = expiry {
+        fields.insert("expiresAt", expiry);
+    }
+    fields
+}
+
+/// In a pipeline, text that starts with `$` would otherwise be read as a field.
+fn error_literal(failure: &Failure) -> Document {
+    let Failure { code, name, message, .. } = failure;
+    doc! {"$literal": {"code": code.as_str(), "name": name, "message": message}}
+}
+
+/// Builds the entry of `attempts` from the delivery's own fields, so one statement serves many.
+fn attempt_entry(now: DateTime, failure: Option<&Failure>) -> Document {
+    let mut entry = doc! {
+        "_id": "$attemptId",
+        "attempt": "$attempt",
+        "status": if failure.is_some() { "error" } else { "success" },
+        "createdAt": "$attemptCreatedAt",
+        "nextAttemptAt": "$nextAttemptAt",
+    };
+    entry.extend(LOCK_FIELDS.map(|name| (name.to_string(), format!("${name}").into())));
+    entry.insert("endedAt", now);
+    entry.insert("durationMs", doc! {"$max": [0, {"$subtract": [now, "$startedAt"]}]});
+    if let Some(failure) = failure {
+        entry.insert("error", error_literal(failure));
+    }
+    entry
+}
+
+impl Store {
+    /// Safe to repeat. Uses the unique index. Like outcomes share a statement, but never across
+    /// tokens: crossing ids with tokens would let a stale handler end a newer claim.
+    pub(crate) async fn complete(
+        &self,
+        key: &SubscriptionKey,
+        completions: &[Completion],
+        retention: Option<Duration>,
+    ) -> Result<()> {
+        let now = self.now();
+        let mut groups = HashMap::<_, (&Completion, Vec<&EventId>)>::new();
+        for it in completions {
+            let shared = matches!(it.outcome, Outcome::Success | Outcome::HandBack);
+            let alike = (
+                &it.token,
+                std::mem::discriminant(&it.outcome),
+                it.expiry(now, retention),
+                it.expired_events,
+                (!shared).then_some(&it.event_id),
+            );
+            groups.entry(alike).or_insert((it, Vec::new())).1.push(&it.event_id);
+        }
+        let statements = groups.into_values().map(|(like, ids)| {
+            let mut filter = merged(by_events(key, ids), doc! {"lockToken": &like.token});
+            if like.reaping {
+                filter.insert("lockedUntil", doc! {"$lte": now});
+            }
+            let update = like.update(now, like.expiry(now, retention));
+            statement(filter, update, DELIVERIES_BY_EVENT)
+        });
+        self.update_deliveries(statements.collect()).await.map(drop)
+    }
+
+    /// Makes a dead letter, with no expiry, of an open delivery whose `field` cannot be read.
+    pub(super) async fn bury_unreadable(
+        &self,
+        key: &SubscriptionKey,
+        id: Bson,
+        field: &str,
+    ) -> Result<()> {
+        tracing::warn!(subscription = %key, delivery = %id, field, "a delivery cannot be read");
+        let failure = Failure::new("UndecodableDelivery", format!("its {field} cannot be read"));
+        let mut fields = terminal(DeadLetter, self.now(), None);
+        fields.insert("error", error_literal(&failure));
+        let update = bson!([{"$set": fields}, {"$unset": lock_fields_and(&OPEN_FIELDS)}]);
+        let filter = doc! {
+            "_id": {"$eq": id}, "consumerGroup": &key.consumer_group,
+            "status": {"$in": [Pending, Processing]},
+        };
+        self.update_deliveries(vec![statement(filter, update, BY_ID)]).await.map(drop)
+    }
+}

@@ -1,0 +1,120 @@
+//! Writing events.
+
+use std::time::Duration;
+
+use bson::{RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
+use mongodb::{ClientSession, error::ErrorKind};
+
+use super::{Error, Result, Store, error::DUPLICATE_KEY};
+use crate::model::{EventId, Invalid, MAX_EVENT_BYTES, NewEvent, check_name, json::field_name};
+
+/// A valid event in the stored format.
+#[derive(Debug, Clone)]
+pub struct EventDocument {
+    id: EventId,
+    bytes: RawDocumentBuf,
+}
+
+impl EventDocument {
+    pub fn id(&self) -> &EventId {
+        &self.id
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes.as_bytes().len()
+    }
+}
+
+impl Store {
+    /// Checks an event and encodes it. With no retention it never expires.
+    pub fn encode_event(
+        &self,
+        event: &NewEvent,
+        publisher: Option<&str>,
+        retention: Option<Duration>,
+    ) -> Result<EventDocument, Invalid> {
+        check_name("topic", &event.topic)?;
+        check_name("id", event.id.as_str())?;
+        let now = self.now();
+        let mut bytes = rawdoc! {
+            "_id": event.id.as_str(),
+            "topic": event.topic.as_str(),
+            // The server puts its own stamp in place of an empty one.
+            "sequence": Timestamp { time: 0, increment: 0 },
+            "createdAt": now,
+        };
+        if let Some(retention) = retention {
+            bytes.append(cstr!("expiresAt"), now.saturating_add_duration(retention));
+        }
+        if let Some(publisher) = publisher {
+            bytes.append(cstr!("publisher"), publisher);
+        }
+        if !event.headers.is_empty() {
+            let mut headers = RawDocumentBuf::new();
+            for (name, value) in &event.headers {
+                headers.append(field_name("headers", name)?, value.as_str());
+            }
+            bytes.append(cstr!("headers"), headers);
+        }
+        bytes.append(cstr!("data"), &event.data);
+        let size = bytes.as_bytes().len();
+        let too_large = format_args!("the event is {size} bytes; the limit is {MAX_EVENT_BYTES}");
+        Invalid::unless(size <= MAX_EVENT_BYTES, "data", too_large)?;
+        Ok(EventDocument { id: event.id.clone(), bytes })
+    }
+
+    /// Stores events in order, and answers for each whether it is new. One whose id is already
+    /// stored in its topic is not. The outer error leaves open which events were stored.
+    pub async fn insert_events(&self, events: &[EventDocument]) -> Result<Vec<Result<bool>>> {
+        let collection = self.events.clone_with_type::<RawDocumentBuf>();
+        let mut results = Vec::with_capacity(events.len());
+        // An ordered insert stops at a refusal. Halving what follows keeps a run of them linear.
+        let mut window = events.len();
+        while results.len() < events.len() {
+            let rest = &events[results.len()..];
+            let rest = &rest[..window.min(rest.len())];
+            let Err(error) = collection.insert_many(rest.iter().map(|it| &it.bytes)).await else {
+                results.resize(results.len() + rest.len(), Ok(true));
+                window *= 2;
+                continue;
+            };
+            let refusal = match &*error.kind {
+                ErrorKind::InsertMany(failure) if failure.write_concern_error.is_none() => {
+                    failure.write_errors.iter().flatten().next()
+                }
+                _ => None,
+            };
+            let Some(refusal) = refusal else { return Err(error.into()) };
+            results.resize(results.len() + refusal.index, Ok(true));
+            results.push(match refusal.code {
+                DUPLICATE_KEY => self.check_repeat(&rest[refusal.index]).await.map(|()| false),
+                code => Err(Error::WriteRefused { code, message: refusal.message.clone() }),
+            });
+            window = window.div_ceil(2);
+        }
+        Ok(results)
+    }
+
+    /// Uses the `_id` index.
+    async fn check_repeat(&self, event: &EventDocument) -> Result<()> {
+        let elsewhere = doc! {"_id": &event.id, "topic": {"$ne": event.bytes.get_str("topic")?}};
+        match self.count(&self.events, elsewhere, super::indexes::BY_ID, 1).await? {
+            0 => Ok(()),
+            _ => Err(Error::EventIdTaken(event.id.clone())),
+        }
+    }
+
+    /// Stores events as part of the caller's transaction. The driver's error is kept whole, with
+    /// the labels that say whether to run the transaction again.
+    pub async fn insert_events_in(
+        &self,
+        session: &mut ClientSession,
+        events: &[EventDocument],
+    ) -> mongodb::error::Result<()> {
+        if !events.is_empty() {
+            let collection = self.events.clone_with_type::<RawDocumentBuf>();
+            collection.insert_many(events.iter().map(|it| &it.bytes)).session(session).await?;
+        }
+        Ok(())
+    }
+}

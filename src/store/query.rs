@@ -1,0 +1,174 @@
+//! Pieces that the queries share.
+
+use bson::{Bson, Document, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, doc, rawdoc};
+use mongodb::{Collection, Cursor, options::Hint};
+
+use super::{Error, Result, Store, error::DUPLICATE_KEY};
+use crate::model::{EventId, Position, SubscriptionKey};
+
+/// An index's key pattern. Hints use it, since older installations name some indexes differently.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Keys(pub &'static [&'static str]);
+
+impl Keys {
+    pub(super) fn pattern(self) -> Document {
+        self.0.iter().map(|key| (key.to_string(), Bson::Int32(1))).collect()
+    }
+
+    pub(super) fn hint(self) -> Hint {
+        Hint::Keys(self.pattern())
+    }
+}
+
+pub(super) fn by_key(key: &SubscriptionKey) -> Document {
+    doc! {"consumerGroup": &key.consumer_group, "topic": &key.topic}
+}
+
+pub(super) fn merged(mut document: Document, more: Document) -> Document {
+    document.extend(more);
+    document
+}
+
+pub(super) fn any_of<'a>(ids: impl IntoIterator<Item = &'a EventId>) -> Document {
+    doc! {"$in": ids.into_iter().map(EventId::as_str).collect::<Vec<_>>()}
+}
+
+/// The names that a collection gives to a position's two fields.
+#[derive(Clone, Copy)]
+pub(super) struct PositionFields(pub &'static str, pub &'static str);
+
+impl PositionFields {
+    /// Matches the positions after `after`, up to and including `through`.
+    pub(super) fn between(self, after: &Position, through: Option<&Position>) -> Document {
+        let Self(sequence, id) = self;
+        let mut range = doc! {"$gte": after.sequence};
+        let mut ties = vec![doc! {"$or": [
+            {sequence: {"$gt": after.sequence}}, {id: {"$gt": &after.event_id}},
+        ]}];
+        if let Some(through) = through {
+            range.insert("$lte", through.sequence);
+            ties.push(doc! {"$or": [
+                {sequence: {"$lt": through.sequence}}, {id: {"$lte": &through.event_id}},
+            ]});
+        }
+        doc! {sequence: range, "$and": ties}
+    }
+
+    pub(super) fn ascending(self) -> Document {
+        doc! {self.0: 1, self.1: 1}
+    }
+
+    pub(super) fn write(self, position: &Position) -> Document {
+        doc! {self.0: position.sequence, self.1: &position.event_id}
+    }
+
+    pub(super) fn read(self, document: &RawDocument) -> Option<Position> {
+        let sequence = document.get_timestamp(self.0).ok()?;
+        let event_id = field(document, self.1).map_or_else(|| "".into(), event_id);
+        Some(Position { sequence, event_id })
+    }
+}
+
+/// `None` for a field that is absent, null or unreadable.
+pub(super) fn field<'a>(document: &'a RawDocument, name: &str) -> Option<RawBsonRef<'a>> {
+    document.get(name).ok().flatten().filter(|value| *value != RawBsonRef::Null)
+}
+
+/// A value as text: a string as it is, anything else as JSON.
+pub(super) fn text(value: RawBsonRef) -> String {
+    match serde_json::to_value(crate::model::json::Plain(value)) {
+        Ok(serde_json::Value::String(text)) => text,
+        Ok(other) => other.to_string(),
+        Err(error) => error.to_string(),
+    }
+}
+
+/// An id that is no string breaks the format, but must not stop the topic.
+pub(super) fn event_id(value: RawBsonRef) -> EventId {
+    value.as_str().map_or_else(|| text(value).as_str().into(), EventId::from)
+}
+
+/// Node writes a number as whichever of the three types holds it.
+pub(super) fn number(value: RawBsonRef) -> Option<f64> {
+    match value {
+        RawBsonRef::Int32(number) => Some(number.into()),
+        RawBsonRef::Int64(number) => Some(number as f64),
+        RawBsonRef::Double(number) => Some(number),
+        _ => None,
+    }
+}
+
+/// A number in the type that Node would give it.
+pub(super) fn node_number(number: f64) -> Bson {
+    if f64::from(number as i32) == number { Bson::Int32(number as i32) } else { number.into() }
+}
+
+pub(super) fn count_in(document: &RawDocument, name: &str) -> u64 {
+    field(document, name).and_then(number).unwrap_or(0.0) as u64
+}
+
+/// Decodes every document of a cursor, passing over those for which `decode` gives `None`.
+pub(super) async fn collect<T>(
+    mut cursor: Cursor<Document>,
+    mut decode: impl FnMut(&RawDocument) -> Option<T>,
+) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    while cursor.advance().await? {
+        items.extend(decode(cursor.current()));
+    }
+    Ok(items)
+}
+
+/// One statement of an `update` command, for every document that the filter matches.
+pub(super) fn statement(filter: Document, update: impl Into<Bson>, index: Keys) -> Document {
+    doc! {"q": filter, "u": update.into(), "multi": true, "hint": index.pattern()}
+}
+
+impl Store {
+    /// Sends independent updates of deliveries in one round trip, and returns how many documents
+    /// matched. The driver's own bulk write needs MongoDB 8.0. One that breaks a unique index
+    /// counts as no match.
+    pub(super) async fn update_deliveries(&self, statements: Vec<Document>) -> Result<u64> {
+        // With an error of 2,048 characters twice in each, these stay below 16 MB.
+        const STATEMENTS_PER_COMMAND: usize = 1000;
+        let mut matched = 0;
+        for statements in statements.chunks(STATEMENTS_PER_COMMAND) {
+            let updates = statements.iter().map(RawDocumentBuf::try_from);
+            let command = rawdoc! {
+                "update": self.deliveries.name(),
+                "updates": updates.collect::<Result<RawArrayBuf, _>>()?,
+                "ordered": false,
+                "writeConcern": {"w": "majority"},
+            };
+            let reply = self.database.run_raw_command(command).as_raw().await?;
+            if let Ok(error) = reply.get_document("writeConcernError") {
+                return Err(Error::Unconfirmed(error.get_str("errmsg")?.into()));
+            }
+            for error in reply.get_array("writeErrors").into_iter().flatten() {
+                let Some(error) = error?.as_document() else { continue };
+                let code = error.get_i32("code")?;
+                if code != DUPLICATE_KEY {
+                    let message = error.get_str("errmsg")?.into();
+                    return Err(Error::WriteRefused { code, message });
+                }
+            }
+            matched += count_in(&reply, "n");
+        }
+        Ok(matched)
+    }
+
+    /// Counts index entries, `limit` at most. The driver's own count runs a slower aggregation.
+    pub(super) async fn count(
+        &self,
+        collection: &Collection<Document>,
+        filter: Document,
+        index: Keys,
+        limit: u64,
+    ) -> Result<u64> {
+        let command = doc! {
+            "count": collection.name(), "query": filter, "hint": index.pattern(),
+            "limit": i64::try_from(limit).unwrap_or(i64::MAX),
+        };
+        Ok(count_in(&self.database.run_command(command).as_raw().await?, "n"))
+    }
+}

@@ -1,0 +1,281 @@
+//! The subscription document: settings, cursor and control. Every query uses the unique index on
+//! group and topic.
+
+use bson::{DateTime, Document, RawDocument, RawDocumentBuf, Timestamp, doc};
+use mongodb::options::ReturnDocument;
+
+use super::{
+    Error, Result, Store,
+    error::{DUPLICATE_KEY, code},
+    indexes::{BY_GROUP_AND_TOPIC, DELIVERIES_BY_STATUS},
+    query::{PositionFields, by_key, field, merged, node_number, number, text},
+};
+use crate::model::{
+    DeclaredSettings, DeliveryMode, LockToken, OffsetReset, Position, Settings, SubscriptionKey,
+    VersionDecision, WorkerId, decide_version, new_uuid,
+};
+
+pub(super) const CURSOR: PositionFields = PositionFields("cursorSequence", "cursorSequenceEventId");
+pub(super) const SETTLED: PositionFields = PositionFields("settledSequence", "settledEventId");
+pub(super) const INHERITED: PositionFields =
+    PositionFields("inheritedSequence", "inheritedEventId");
+
+/// Left by Node Pulse 4.5.9 to 4.5.13.
+pub(super) const OBSOLETE_FIELDS: [&str; 5] = [
+    "executionVersion",
+    "embeddedExecutionSeen",
+    "orderedLockOwner",
+    "orderedLockToken",
+    "orderedLockedUntil",
+];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Subscription {
+    pub key: SubscriptionKey,
+    pub settings: Settings,
+    pub control: Control,
+    /// The last event discovered.
+    pub cursor: Position,
+    /// Trails the cursor. No event at or before it can still appear.
+    pub settled: Position,
+    /// The cursor when we took over from a Node leader, which may have deleted successes up to it.
+    pub inherited: Option<Position>,
+    pub lease: Lease,
+    /// As stored, for the fields that other modules own.
+    pub document: RawDocumentBuf,
+}
+
+/// The discovery lease.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lease {
+    pub owner: Option<WorkerId>,
+    pub token: Option<LockToken>,
+    pub until: Option<DateTime>,
+    /// The last leader was one of ours, so the settled mark can be trusted.
+    pub ours: bool,
+}
+
+impl Lease {
+    pub fn is_held(&self, now: DateTime) -> bool {
+        self.until.is_some_and(|until| until > now)
+    }
+}
+
+/// What the operator tells workers. It has no version.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Control {
+    pub paused: bool,
+    /// While set, the leader leaves a share of deliveries for this revision's canary.
+    pub canary_revision: Option<String>,
+}
+
+impl Subscription {
+    pub(super) fn decode(document: RawDocumentBuf) -> Result<Self> {
+        let string = |name| document.get_str(name).ok();
+        let control = document.get_document("control").ok();
+        let token = string("discoveryLockToken");
+        let cursor = CURSOR.read(&document).unwrap_or_else(Position::start);
+        Ok(Self {
+            key: SubscriptionKey::new(
+                document.get_str("consumerGroup")?,
+                document.get_str("topic")?,
+            ),
+            settings: decode_settings(&document)?,
+            control: control.map_or_else(Control::default, |control| Control {
+                paused: control.get_bool("paused").unwrap_or(false),
+                canary_revision: control.get_str("canaryRevision").ok().map(Into::into),
+            }),
+            settled: SETTLED.read(&document).unwrap_or_else(Position::start).min(cursor.clone()),
+            cursor,
+            inherited: INHERITED.read(&document),
+            lease: Lease {
+                owner: string("discoveryLockOwner").map(Into::into),
+                token: token.map(Into::into),
+                until: document.get_datetime("discoveryLockedUntil").ok(),
+                ours: token.is_some() && token == string("settledToken"),
+            },
+            document,
+        })
+    }
+}
+
+fn decode_settings(document: &RawDocument) -> Result<Settings> {
+    let unreadable = |name: &str| Error::Undecodable(format!("the subscription's {name}"));
+    let number = |name| {
+        field(document, name).map(|it| number(it).ok_or_else(|| unreadable(name))).transpose()
+    };
+    let word = |name| field(document, name).map(text);
+    let batch = word("receiverMode").is_some_and(|mode| mode == "batch");
+    let stored = DeclaredSettings {
+        config_version: number("configVersion")?.unwrap_or(0.0) as i64,
+        offset_reset: match word("offsetReset").as_deref() {
+            None | Some("latest") => OffsetReset::Latest,
+            Some("earliest") => OffsetReset::Earliest,
+            Some(_) => return Err(unreadable("offsetReset")),
+        },
+        delivery: match word("delivery").as_deref() {
+            None | Some("at-least-once") => DeliveryMode::AtLeastOnce,
+            Some("at-most-once") => DeliveryMode::AtMostOnce,
+            Some(_) => return Err(unreadable("delivery")),
+        },
+        max_retries: number("maxRetries")?.map(|retries| retries as u32),
+        retry_delay_ms: number("retryDelayMs")?,
+        retry_backoff_multiplier: number("retryBackoffMultiplier")?,
+        ordered: document.get_bool("ordered").ok(),
+        ordering_key: word("orderingKey").map(|key| key.parse()).transpose()?,
+        batch_size: batch.then_some(number("batchSize")?.unwrap_or(1.0).max(1.0) as u32),
+    };
+    Ok(stored.resolve(None))
+}
+
+fn encode_settings(settings: &Settings) -> Document {
+    let mut document = doc! {
+        "configVersion": node_number(settings.config_version as f64),
+        "offsetReset": settings.offset_reset.as_str(),
+        "delivery": settings.delivery.as_str(),
+        "maxRetries": node_number(settings.retry.max_retries.into()),
+        "retryDelayMs": node_number(settings.retry.delay_ms),
+        "retryBackoffMultiplier": node_number(settings.retry.backoff_multiplier),
+        "receiverMode": if settings.batch_size.is_some() { "batch" } else { "single" },
+        "batchSize": node_number(settings.batch_size.unwrap_or(1).into()),
+        "ordered": settings.ordered,
+    };
+    if let Some(key) = &settings.ordering_key {
+        document.insert("orderingKey", key.to_string());
+    }
+    document
+}
+
+impl Store {
+    pub async fn subscription(&self, key: &SubscriptionKey) -> Result<Option<Subscription>> {
+        let subscriptions = self.subscriptions.clone_with_type();
+        subscriptions.find_one(by_key(key)).await?.map(Subscription::decode).transpose()
+    }
+
+    /// Updates the document if it matches `guard`, and returns it as it then is.
+    pub(super) async fn update_subscription(
+        &self,
+        key: &SubscriptionKey,
+        guard: Document,
+        update: impl Into<mongodb::options::UpdateModifications>,
+    ) -> Result<Option<Subscription>> {
+        let subscriptions = self.subscriptions.clone_with_type();
+        let updated = subscriptions
+            .find_one_and_update(merged(by_key(key), guard), update)
+            .hint(BY_GROUP_AND_TOPIC.hint())
+            .return_document(ReturnDocument::After);
+        updated.await?.map(Subscription::decode).transpose()
+    }
+
+    /// Fails if this server cannot run these settings.
+    pub fn check_support(&self, settings: &Settings) -> Result<()> {
+        let supported = settings.batch_size.is_none() || self.supports_transactions;
+        if supported { Ok(()) } else { Err(Error::BatchesNeedTransactions) }
+    }
+
+    /// Creates the document unless it exists, and returns the stored one either way. It starts
+    /// after `resume_at`, or else where `offset_reset` says. Needs [`super::IndexSet::Subscriptions`].
+    pub async fn create_subscription(
+        &self,
+        key: &SubscriptionKey,
+        settings: &Settings,
+        resume_at: Option<&Position>,
+    ) -> Result<Subscription> {
+        key.validate()?;
+        self.check_support(settings)?;
+        // The server puts its time in place of an empty timestamp.
+        let server_time = Position {
+            sequence: Timestamp { time: 0, increment: 0 },
+            event_id: uuid::Uuid::nil().to_string().as_str().into(),
+        };
+        let start = match (resume_at, settings.offset_reset) {
+            (Some(position), _) => Some(position).filter(|position| !position.is_start()),
+            (None, OffsetReset::Latest) => Some(&server_time),
+            (None, OffsetReset::Earliest) => None,
+        };
+        let (now, token) = (self.now(), LockToken::generate());
+        let mut document = merged(doc! {"_id": new_uuid()}, by_key(key));
+        document.extend(encode_settings(settings));
+        // An expired lease of ours: if its token is still there, no Node leader has come between.
+        document.extend(doc! {
+            "createdAt": now, "updatedAt": now, "settledToken": &token,
+            "discoveryLockToken": &token, "discoveryLockedUntil": DateTime::from_millis(0),
+        });
+        if let Some(start) = start {
+            document.extend(merged(SETTLED.write(start), CURSOR.write(start)));
+        }
+        match self.subscriptions.insert_one(document).await {
+            Err(error) if code(&error) != Some(DUPLICATE_KEY) => Err(error.into()),
+            _ => self.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone())),
+        }
+    }
+
+    /// Stores `settings` if the stored version is still `expected_version`; `None` if it is not.
+    pub async fn replace_settings(
+        &self,
+        key: &SubscriptionKey,
+        expected_version: i64,
+        settings: &Settings,
+    ) -> Result<Option<Subscription>> {
+        self.check_support(settings)?;
+        let guard = match expected_version {
+            0 => doc! {"configVersion": {"$in": [0, null]}},
+            version => doc! {"configVersion": version},
+        };
+        let mut update =
+            doc! {"$set": merged(encode_settings(settings), doc! {"updatedAt": self.now()})};
+        if settings.ordering_key.is_none() {
+            update.insert("$unset", doc! {"orderingKey": ""});
+        }
+        self.update_subscription(key, guard, update).await
+    }
+
+    /// Applies the version rules, and returns the document with the winning settings.
+    pub async fn declare_subscription(
+        &self,
+        key: &SubscriptionKey,
+        declared: &DeclaredSettings,
+    ) -> Result<Subscription> {
+        declared.validate()?;
+        loop {
+            let stored = match self.subscription(key).await? {
+                Some(stored) => stored,
+                None => self.create_subscription(key, &declared.resolve(None), None).await?,
+            };
+            let version = stored.settings.config_version;
+            match decide_version(declared, &stored.settings) {
+                VersionDecision::InSync | VersionDecision::Superseded(_) => return Ok(stored),
+                VersionDecision::Conflict(differences) => {
+                    return Err(Error::VersionConflict { key: key.clone(), version, differences });
+                }
+                VersionDecision::Replace(settings) => {
+                    if let Some(updated) = self.replace_settings(key, version, &settings).await? {
+                        return Ok(updated);
+                    }
+                }
+            }
+        }
+    }
+
+    pub async fn set_control(&self, key: &SubscriptionKey, control: &Control) -> Result<()> {
+        let mut fields = doc! {"paused": control.paused};
+        if let Some(revision) = &control.canary_revision {
+            fields.insert("canaryRevision", revision);
+        }
+        self.update_subscription(key, doc! {}, doc! {"$set": {"control": fields}}).await?;
+        Ok(())
+    }
+
+    /// Whether the subscription may still be on the format of Node Pulse 4.5.9 to 4.5.13.
+    /// Uses the deliveries' status index, which those versions have too.
+    pub async fn needs_migration(&self, subscription: &Subscription) -> Result<bool> {
+        if OBSOLETE_FIELDS.iter().any(|name| field(&subscription.document, name).is_some()) {
+            return Ok(true);
+        }
+        if subscription.lease.ours {
+            return Ok(false); // made or led by us since any old worker, and perhaps with no index yet
+        }
+        let stranded = merged(by_key(&subscription.key), doc! {"status": "pending"});
+        Ok(self.count(&self.deliveries, stranded, DELIVERIES_BY_STATUS, 1).await? > 0)
+    }
+}
