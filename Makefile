@@ -50,8 +50,8 @@ test-e2e: rust ## Tests on a real cluster; ARGS filters them, and KEEP=1 reuses 
 	@if reason=$$(e2e/cluster.sh check); then e2e/run.sh $(ARGS); else \
 		echo "NOT RUN: the cluster tests, because $$reason." >&2; [[ $${CI:-} != true ]] || exit 1; fi
 
-crd: rust ## Regenerate crds/ from the Rust types
-	crd=$$(cargo run --locked --quiet -- crd); echo "$$crd" >crds/pulsesubscriptions.yaml
+crd: rust ## Regenerate crds/ and the tables of docs/resource.md from the Rust types
+	REGENERATE=1 cargo test --locked --lib the_generated_files_are_current
 
 rust:
 	@source scripts/lib.sh; need_rust

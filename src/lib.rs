@@ -3,7 +3,11 @@
 #[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "kubernetes")]
+pub mod crd;
 pub mod model;
+#[cfg(feature = "kubernetes")]
+pub mod operator;
 pub mod runtime;
 pub mod sink;
 #[allow(dead_code, unused_imports)]

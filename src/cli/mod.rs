@@ -1,6 +1,9 @@
 //! The `pulse` command: one file a command, for parsing and printing only.
 
+mod crd;
 mod logging;
+mod operator;
+mod rollout;
 
 use std::process::ExitCode;
 
@@ -20,11 +23,22 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run the Kubernetes controller, in a pod or on a kubeconfig
+    Operator(operator::Args),
+    /// Follow, promote, abort or retry a PulseSubscription's rollout
+    Rollout(rollout::Args),
+    /// Print the CustomResourceDefinition
+    Crd,
+}
 
 impl Command {
     async fn run(self) -> Result<(), Failure> {
-        match self {}
+        match self {
+            Self::Operator(args) => operator::run(args).await,
+            Self::Rollout(args) => Ok(rollout::run(args).await?),
+            Self::Crd => crd::run(),
+        }
     }
 }
 

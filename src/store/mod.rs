@@ -3,6 +3,7 @@
 //! Writes wait for a majority and reads go to the primary. The driver's futures are not
 //! cancel-safe, so neither are these: await them to the end, or spawn them.
 
+mod activity;
 mod backlog;
 mod claims;
 mod cleanup;
@@ -14,6 +15,7 @@ mod events;
 mod indexes;
 mod lease;
 mod outcomes;
+mod ownership;
 mod publishing;
 mod query;
 mod reports;
@@ -33,6 +35,7 @@ pub use indexes::{IndexReport, IndexSet, IndexState};
 pub use lease::LEASE_DURATION;
 use mongodb::{Client, Collection, Database};
 pub(crate) use outcomes::{Completion, Outcome};
+pub use ownership::Owner;
 pub use publishing::EventDocument;
 pub use reports::{Outage, WorkerReport};
 pub use subscriptions::{Control, Lease, Subscription};

@@ -1,0 +1,180 @@
+//! `pulse rollout`: follow a rollout, and make requests of it by annotation.
+
+use std::time::Duration;
+
+use kube::api::{Patch, PatchParams};
+use kube::{Api, Client};
+use serde_json::json;
+
+use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// The resource's namespace, if not the kubeconfig's
+    #[arg(short, long, global = true)]
+    namespace: Option<String>,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Follow the rollout until it ends; fails if it is aborted or stalled
+    Status {
+        /// The PulseSubscription
+        name: String,
+        /// Print where it stands now, and do not wait
+        #[arg(long)]
+        no_wait: bool,
+        /// Give up after this many seconds
+        #[arg(long, value_name = "SECONDS", conflicts_with = "no_wait")]
+        timeout: Option<u32>,
+    },
+    /// Promote the canary as soon as it is ready, without further checks
+    Promote {
+        /// The PulseSubscription
+        name: String,
+    },
+    /// Stop the rollout and go back to the stable revision
+    Abort {
+        /// The PulseSubscription
+        name: String,
+    },
+    /// Try an aborted revision again, or let a queued upgrade go ahead
+    Retry {
+        /// The PulseSubscription
+        name: String,
+    },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot use the Kubernetes API: {0}")]
+    Kubernetes(String),
+    #[error("{0}")]
+    Rollout(String),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::Kubernetes(status.message),
+            other => Self::Kubernetes(other.to_string()),
+        }
+    }
+}
+
+/// How long a running operator may need to act on a request, a change of leader included.
+const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(500);
+
+pub async fn run(args: Args) -> Result<(), Error> {
+    let client = Client::try_default().await?;
+    let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
+    let api = Api::namespaced(client, &namespace);
+    let (name, annotation, allowed): (_, _, fn(&RolloutStatus) -> bool) = match args.command {
+        Command::Status { name, no_wait, timeout } => {
+            let limit =
+                timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+            let followed = tokio::time::timeout(limit, follow(&api, &name, !no_wait)).await;
+            return followed.unwrap_or_else(|_| {
+                Err(Error::Rollout(format!("the rollout of {name} has not ended in time")))
+            });
+        }
+        Command::Promote { name } => (name, crd::PROMOTE, |rollout| rollout.phase == Phase::Canary),
+        Command::Abort { name } => (name, crd::ABORT, RolloutStatus::can_abort),
+        Command::Retry { name } => {
+            (name, crd::RETRY, |rollout| matches!(rollout.phase, Phase::Aborted | Phase::Queued))
+        }
+    };
+    let requested =
+        tokio::time::timeout(OPERATOR_PATIENCE, request(&api, &name, annotation, allowed)).await;
+    requested.unwrap_or_else(|_| {
+        Err(Error::Rollout(format!("the operator has not seen {name}; is it running?")))
+    })
+}
+
+/// The status, if it describes the latest spec and has answered every abort and retry.
+async fn current(api: &Api<PulseSubscription>, name: &str) -> Result<Option<Status>, Error> {
+    let resource = api.get(name).await?;
+    let (asked, observed) = (resource.requests(), resource.is_observed());
+    Ok(resource.status.filter(|status| {
+        let handled = status.handled.clone().unwrap_or_default();
+        let answered = (asked.abort, asked.retry) == (handled.abort, handled.retry);
+        // An operator that cannot reach MongoDB leaves a retry for later, and says why.
+        let held = !status.is("IndexesReady")
+            || status.condition("Stalled").is_some_and(|it| it.reason != "RolloutAborted");
+        observed && (answered || held)
+    }))
+}
+
+async fn request(
+    api: &Api<PulseSubscription>,
+    name: &str,
+    annotation: &str,
+    allowed: fn(&RolloutStatus) -> bool,
+) -> Result<(), Error> {
+    let status = loop {
+        match current(api, name).await? {
+            Some(status) => break status,
+            None => tokio::time::sleep(POLL).await,
+        }
+    };
+    let verb = annotation.rsplit('/').next().unwrap_or_default();
+    let Some(rollout) = status.rollout.as_ref().filter(|rollout| allowed(rollout)) else {
+        return Err(Error::Rollout(format!("{name} has nothing to {verb}. {}", describe(&status))));
+    };
+    // Each value acts once, so the time makes this one new.
+    let value = format!("{}/{}", rollout.revision, jiff::Timestamp::now());
+    let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation: value}}}));
+    api.patch(name, &PatchParams::default(), &patch).await?;
+    println!("Asked the operator to {verb} revision {} of {name}.", rollout.revision);
+    Ok(())
+}
+
+async fn follow(api: &Api<PulseSubscription>, name: &str, wait: bool) -> Result<(), Error> {
+    let mut last = String::new();
+    loop {
+        let status = current(api, name).await?;
+        let line = status.as_ref().map_or("Waiting for the operator".into(), describe);
+        if status.as_ref().is_some_and(|status| status.is("Stalled")) {
+            return Err(Error::Rollout(line));
+        }
+        if line != last {
+            println!("{line}");
+            last = line;
+        }
+        let complete = |status: Status| {
+            status.is("Ready") && status.rollout.is_some_and(|it| it.phase == Phase::Complete)
+        };
+        if !wait || status.is_some_and(complete) {
+            return Ok(());
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+fn describe(status: &Status) -> String {
+    let phase =
+        status.rollout.as_ref().map_or("NotStarted".into(), |rollout| rollout.phase.to_string());
+    let trouble = status
+        .condition("Ready")
+        .filter(|ready| ready.status != "True")
+        .map(|ready| &ready.message);
+    let message = trouble.or(status.rollout.as_ref().map(|rollout| &rollout.message));
+    let mut line = format!("{phase}: {}", message.map_or("", String::as_str));
+    if let Some(rollout) = &status.rollout {
+        for (name, percent) in
+            rollout.indexes.iter().filter_map(|index| Some((&index.name, index.percent?)))
+        {
+            line += &format!(" [{name} {percent}%]");
+        }
+        if let Some(canary) = rollout.canary.as_ref().filter(|_| rollout.phase == Phase::Canary) {
+            for (who, tally) in [("canary", canary.tally), ("stable", canary.stable)] {
+                line += &format!(" [{who}: {} ok, {} failed]", tally.successes, tally.failures);
+            }
+        }
+    }
+    // A message may quote a sink's answer, which must not drive the terminal.
+    line.replace(char::is_control, " ")
+}

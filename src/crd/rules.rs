@@ -1,0 +1,97 @@
+//! The rules that span fields, in CEL for the API server and in Rust for manifests that never meet one.
+
+use super::{Delivery, PulseSubscriptionSpec};
+
+pub(super) struct Rule {
+    /// The object that the rule is about, as `spec.mongodb`; empty for the resource itself.
+    pub path: &'static str,
+    pub cel: String,
+    pub message: &'static str,
+    /// Absent where the rule compares with the previous object, or looks outside `spec`.
+    pub holds: Option<fn(&PulseSubscriptionSpec) -> bool>,
+}
+
+/// Its name becomes a label's value on the pods.
+pub(super) const MAX_NAME_LENGTH: usize = 63;
+pub(super) const NAME_TOO_LONG: &str = "metadata.name may have at most 63 characters";
+
+pub(super) fn all() -> Vec<Rule> {
+    let rule = |path, cel: &str, message, holds| Rule { path, cel: cel.into(), message, holds };
+    vec![
+        rule("", &format!("size(self.metadata.name) <= {MAX_NAME_LENGTH}"), NAME_TOO_LONG, None),
+        rule(
+            "",
+            &version_is_not_reused(),
+            "this configVersion is already stored with other settings: raise spec.configVersion to change them",
+            None,
+        ),
+        rule(
+            "spec.consumerGroup",
+            "self == oldSelf",
+            "consumerGroup is immutable: create another resource",
+            None,
+        ),
+        rule("spec.topic", "self == oldSelf", "topic is immutable: create another resource", None),
+        rule(
+            "spec.mongodb",
+            "self.?database.orValue('') == oldSelf.?database.orValue('') && self.collectionPrefix == oldSelf.collectionPrefix",
+            "database and collectionPrefix are immutable: create another resource",
+            None,
+        ),
+        rule(
+            "spec",
+            "self.delivery != 'at-most-once' || self.?maxRetries.orValue(0) == 0",
+            "at-most-once never retries: leave maxRetries out, or set it to 0",
+            Some(|spec| {
+                spec.delivery != Delivery::AtMostOnce || spec.max_retries.unwrap_or(0) == 0
+            }),
+        ),
+        rule(
+            "spec",
+            "!has(self.orderingKey) || !self.?ordered.orValue(false)",
+            "orderingKey cannot be combined with ordered: true, which orders all events",
+            Some(|spec| spec.ordering_key.is_none() || spec.ordered != Some(true)),
+        ),
+        rule(
+            "spec",
+            "!has(self.orderingKey) || !has(self.batchSize)",
+            "orderingKey cannot be combined with batchSize",
+            Some(|spec| spec.ordering_key.is_none() || spec.batch_size.is_none()),
+        ),
+        rule(
+            "spec.sink.headers",
+            "self.all(header, has(header.value) != has(header.secretRef))",
+            "each header needs either value or secretRef",
+            Some(|spec| {
+                let mut headers = spec.sink.iter().flat_map(|sink| &sink.headers);
+                headers.all(|header| header.value.is_some() != header.secret_ref.is_some())
+            }),
+        ),
+    ]
+}
+
+/// Refuses other settings at the stored version. A resource that is already in conflict may still be
+/// scaled, have its status written, or be corrected to the stored settings.
+fn version_is_not_reused() -> String {
+    // Comparing optionals with `==` would exceed the cost budget, hence `orValue`.
+    let same_as = |other: &str| {
+        let value = |of: &str, field: &str| match field {
+            "maxRetries" => {
+                format!("{of}.?maxRetries.orValue({of}.delivery == 'at-most-once' ? 0 : 3)")
+            }
+            "ordered" => format!("{of}.?ordered.orValue(self.status.settings.ordered)"),
+            "orderingKey" => format!("{of}.?orderingKey.orValue('')"),
+            "batchSize" => format!("{of}.?batchSize.orValue(0)"),
+            _ => format!("{of}.{field}"),
+        };
+        let fields = "offsetReset delivery maxRetries retryDelayMs retryBackoffMultiplier ordered orderingKey batchSize";
+        let equal = |field| format!("{} == {}", value("self.spec", field), value(other, field));
+        fields.split(' ').map(equal).collect::<Vec<_>>().join(" && ")
+    };
+    format!(
+        "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) \
+         || ({}) || (self.spec.configVersion == oldSelf.spec.configVersion && {})",
+        same_as("self.status.settings"),
+        same_as("oldSelf.spec"),
+    )
+}

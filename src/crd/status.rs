@@ -1,0 +1,230 @@
+//! What the operator reports. It is also the operator's only memory: see [`RolloutStatus`].
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Delivery, OffsetReset, PulseSubscription, Requests};
+
+/// What the operator last saw and did.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    /// The generation that this status describes; -1 until the operator has seen the resource.
+    #[serde(default = "unobserved")]
+    pub observed_generation: i64,
+    /// `Ready`, `Reconciling`, `Stalled`, `IndexesReady`, `ConfigSynced`, `WorkersAvailable` and `BacklogHealthy`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The version stored in MongoDB.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_version: Option<u64>,
+    /// The settings stored in MongoDB.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<StoredSettings>,
+    /// Worker pods, not counting a canary.
+    #[serde(default)]
+    pub replicas: u32,
+    /// Those of them that are ready.
+    #[serde(default)]
+    pub ready_replicas: u32,
+    /// The label selector of those pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selector: Option<String>,
+    /// The events that are still owed to the group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backlog: Option<BacklogStatus>,
+    /// The current or last rollout.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutStatus>,
+    /// A Node service is consuming in this group. It ignores ordering and `paused`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_consumer_active: Option<bool>,
+    /// The last known position in the topic, from which a deleted subscription document is made again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<PositionStatus>,
+    /// The annotations that have been acted on. Each value acts once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handled: Option<Requests>,
+}
+
+fn unobserved() -> i64 {
+    -1
+}
+
+impl PulseSubscription {
+    /// Whether the status describes the latest spec.
+    pub fn is_observed(&self) -> bool {
+        self.status.as_ref().map(|status| status.observed_generation) == self.metadata.generation
+    }
+}
+
+impl Status {
+    /// The condition of this type, if it has been reported.
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind)
+    }
+
+    /// Whether the condition of this type is reported as true.
+    pub fn is(&self, kind: &str) -> bool {
+        self.condition(kind).is_some_and(|condition| condition.status == "True")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredSettings {
+    /// Where the subscription started.
+    pub offset_reset: OffsetReset,
+    /// The delivery guarantee.
+    pub delivery: Delivery,
+    /// Retries before a dead letter.
+    pub max_retries: u32,
+    /// The wait before the first retry.
+    pub retry_delay_ms: u64,
+    /// The growth of that wait.
+    pub retry_backoff_multiplier: f64,
+    /// Whether events are delivered one at a time.
+    pub ordered: bool,
+    /// The key within which they are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ordering_key: Option<String>,
+    /// The most events in a batch.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_size: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct BacklogStatus {
+    /// `undiscovered` + `pending` + `inFlight`.
+    pub total: u64,
+    /// Events that have no delivery yet.
+    pub undiscovered: u64,
+    /// Events that wait for a worker or for their next attempt.
+    pub pending: u64,
+    /// Events that a worker has claimed.
+    pub in_flight: u64,
+    /// Pending events that have failed before.
+    pub retrying: u64,
+    /// Events that were given up on.
+    pub dead_letters: u64,
+    /// When the oldest owed event was published.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oldest_event_time: Option<Time>,
+    /// Counting stopped at a limit, so the figures are lower bounds.
+    pub approximate: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PositionStatus {
+    /// The seconds of the event's `sequence`; 0 at the start of the topic.
+    pub seconds: u32,
+    /// Its increment.
+    pub increment: u32,
+    /// The event's id.
+    pub event_id: String,
+}
+
+/// Everything that a restarted operator needs in order to go on with a rollout.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RolloutStatus {
+    /// `WaitingForIndexes`, `Queued`, `Canary`, `Draining`, `Rolling`, `Committing`, `Complete` or `Aborted`.
+    pub phase: Phase,
+    /// When the phase began.
+    pub since: Time,
+    /// When the progress deadline began to run. Absent while it does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progressing_since: Option<Time>,
+    /// The revision that is being rolled out, or was aborted: a hash of the pod template.
+    pub revision: String,
+    /// The revision that last rolled out in full.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_revision: Option<String>,
+    /// What the rollout waits for, or how it ended, in one word.
+    pub reason: String,
+    /// The same, in a sentence.
+    pub message: String,
+    /// The rollout comes from an upgrade of the operator alone, and so takes its turn.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub upgrade: bool,
+    /// No worker runs until the settings are stored.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drained: bool,
+    /// The index builds that are waited for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<IndexProgress>,
+    /// The canary's figures.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub canary: Option<CanaryStatus>,
+    /// A hash of the fields of `spec` that made the stable revision.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_spec_hash: Option<String>,
+    /// The stable revision's pod template, as JSON, from which its Deployment is put right.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stable_template: Option<String>,
+}
+
+impl RolloutStatus {
+    /// A first install has nothing to go back to, and a commit cannot be taken back.
+    pub fn can_abort(&self) -> bool {
+        self.stable_revision.is_some()
+            && !matches!(self.phase, Phase::Committing | Phase::Complete | Phase::Aborted)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    WaitingForIndexes,
+    Queued,
+    Canary,
+    Draining,
+    Rolling,
+    Committing,
+    Complete,
+    Aborted,
+}
+
+impl std::fmt::Display for Phase {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct IndexProgress {
+    /// The index's name.
+    pub name: String,
+    /// How much of the build's current stage is done, if MongoDB says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub percent: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct CanaryStatus {
+    /// Since when the canary has been ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_since: Option<Time>,
+    /// Why it was promoted, once it has been.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub promotion: Option<String>,
+    /// What the canary has delivered.
+    #[serde(flatten)]
+    pub tally: Tally,
+    /// What the stable pods have delivered meanwhile.
+    pub stable: Tally,
+    /// What they had delivered before the canary.
+    pub baseline: Tally,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Tally {
+    /// Calls that succeeded.
+    pub successes: u64,
+    /// Calls that failed.
+    pub failures: u64,
+}

@@ -1,0 +1,245 @@
+//! One client for each database, shared by its subscriptions, with limits of its own so that a slow
+//! database delays no other.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
+
+use super::cached::Cached;
+use super::plan::{Indexes, Problem};
+use crate::crd::IndexProgress;
+use crate::store::{self, Connection, Error, IndexReport, IndexSet, IndexState, Store};
+
+/// With the index builds, within the driver's pool of ten connections.
+const CALLS_IN_FLIGHT: usize = 6;
+/// Above the driver's own wait for a server, whose error says more.
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// A call that has timed out cannot be cancelled, so those are bounded too.
+const CALLS_UNFINISHED: usize = 64;
+/// Longer than any wait between two passes of a large fleet.
+const UNUSED_AFTER: Duration = Duration::from_secs(120);
+
+pub struct Databases {
+    allow_ambient_credentials: bool,
+    /// With when each was last asked for. A rotated Secret makes a new entry.
+    open: Mutex<HashMap<Connection, (Instant, Arc<Database>)>>,
+}
+
+pub struct Database {
+    connection: Connection,
+    store: OnceLock<Store>,
+    connecting: Cached<Result<Store, Problem>>,
+    in_flight: Semaphore,
+    unfinished: Arc<Semaphore>,
+    last_answer: Mutex<Instant>,
+    /// For unordered subscriptions, and for ordered ones.
+    indexes: [IndexWork; 2],
+}
+
+#[derive(Default)]
+struct IndexWork {
+    reading: Cached<Result<Indexes, Problem>>,
+    builder: Mutex<Option<JoinHandle<()>>>,
+    failure: Arc<Mutex<Option<Problem>>>,
+}
+
+impl Databases {
+    pub fn new(allow_ambient_credentials: bool) -> Self {
+        Self { allow_ambient_credentials, open: Mutex::default() }
+    }
+
+    pub fn get(&self, mut connection: Connection) -> Arc<Database> {
+        connection.allow_ambient_credentials = self.allow_ambient_credentials;
+        let mut open = self.open.lock();
+        let (asked, database) = open.entry(connection).or_insert_with_key(|connection| {
+            let database = Database {
+                connection: connection.clone(),
+                store: OnceLock::new(),
+                connecting: Cached::default(),
+                in_flight: Semaphore::new(CALLS_IN_FLIGHT),
+                unfinished: Arc::new(Semaphore::new(CALLS_UNFINISHED)),
+                last_answer: Mutex::new(Instant::now()),
+                indexes: Default::default(),
+            };
+            (Instant::now(), Arc::new(database))
+        });
+        *asked = Instant::now();
+        database.clone()
+    }
+
+    pub fn close_unused(&self) {
+        self.open.lock().retain(|_, (asked, _)| asked.elapsed() < UNUSED_AFTER);
+    }
+}
+
+impl Database {
+    /// Runs `work` to its end in a task of its own, and waits a bounded time for the result.
+    pub fn call<'a, T, F>(
+        &'a self,
+        work: impl FnOnce(Store) -> F + Send + 'a,
+    ) -> BoxFuture<'a, Result<T, Problem>>
+    where
+        T: Send + 'static,
+        F: Future<Output = store::Result<T>> + Send + 'static,
+    {
+        Box::pin(async move {
+            let store = self.store().await?;
+            // A long queue is no fault while it moves.
+            let mut turn = pin!(self.in_flight.acquire());
+            let _turn = loop {
+                match timeout(CALL_TIMEOUT, &mut turn).await {
+                    Ok(turn) => break turn,
+                    Err(_) if self.last_answer.lock().elapsed() >= CALL_TIMEOUT => {
+                        return Err(no_answer());
+                    }
+                    Err(_) => {}
+                }
+            };
+            self.bounded(Box::pin(work(store))).await
+        })
+    }
+
+    async fn store(&self) -> Result<Store, Problem> {
+        if let Some(store) = self.store.get() {
+            return Ok(store.clone());
+        }
+        let connect = async {
+            if let Some(store) = self.store.get() {
+                return Ok(store.clone());
+            }
+            let connection = self.connection.clone();
+            let store =
+                self.bounded(Box::pin(async move { Store::connect(&connection).await })).await?;
+            Ok(self.store.get_or_init(|| store).clone())
+        };
+        self.connecting.get(Duration::from_secs(2), connect).await
+    }
+
+    async fn bounded<T: Send + 'static>(
+        &self,
+        work: BoxFuture<'static, store::Result<T>>,
+    ) -> Result<T, Problem> {
+        let slot = self.unfinished.clone().try_acquire_owned().map_err(|_| no_answer())?;
+        let task = tokio::spawn(async move {
+            let _slot = slot;
+            work.await
+        });
+        let Ok(Ok(result)) = timeout(CALL_TIMEOUT, task).await else { return Err(no_answer()) };
+        if !matches!(result, Err(Error::Unreachable(_))) {
+            *self.last_answer.lock() = Instant::now();
+        }
+        result.map_err(Problem::from)
+    }
+
+    fn index_work(&self, set: IndexSet) -> &IndexWork {
+        &self.indexes[usize::from(set == IndexSet::Ordered)]
+    }
+
+    pub async fn indexes(&self, set: IndexSet, max_age: Duration) -> Result<Indexes, Problem> {
+        let work = self.index_work(set);
+        let read = async {
+            let mut reports =
+                self.call(|store| async move { store.inspect_indexes(set).await }).await?;
+            reports.retain(|report| report.state != IndexState::Ready);
+            if reports.is_empty() {
+                return Ok(Indexes::Usable);
+            }
+            if let Err(incompatible) = reports.iter().try_for_each(IndexReport::check) {
+                return Ok(Indexes::Failed(incompatible.into()));
+            }
+            let mut percents = HashMap::new();
+            if reports.iter().any(|report| report.state == IndexState::Building) {
+                percents = self
+                    .call(|store| async move { store.index_build_progress().await })
+                    .await
+                    .unwrap_or_default();
+            } else if let Some(failure) = work.failure.lock().clone() {
+                return Ok(Indexes::Failed(failure));
+            }
+            let progress = |name: &str| IndexProgress {
+                name: name.into(),
+                percent: percents.get(name).copied(),
+            };
+            Ok(Indexes::Building(reports.iter().map(|report| progress(report.name)).collect()))
+        };
+        work.reading.get(max_age, read).await
+    }
+
+    /// Starts building what is missing, unless that is under way. A build may take hours.
+    pub fn build_indexes(&self, set: IndexSet) {
+        let work = self.index_work(set);
+        let mut builder = work.builder.lock();
+        let Some(store) = self
+            .store
+            .get()
+            .cloned()
+            .filter(|_| builder.as_ref().is_none_or(JoinHandle::is_finished))
+        else {
+            return;
+        };
+        let failure = work.failure.clone();
+        *builder = Some(tokio::spawn(async move {
+            let began = Instant::now();
+            // An incompatible index shows in every reading, for just as long as it is there.
+            let error = store
+                .create_indexes(set)
+                .await
+                .err()
+                .filter(|it| !matches!(it, Error::IncompatibleIndex { .. }));
+            let failed = error.is_some();
+            *failure.lock() = error.map(build_failure);
+            if failed {
+                // A build that keeps failing may take only a small part of the server's time.
+                tokio::time::sleep(began.elapsed() * 5).await;
+            }
+        }));
+    }
+}
+
+fn build_failure(error: Error) -> Problem {
+    if error.to_string().contains("E11000") {
+        return Problem::stalled(
+            "IndexBuildFailed",
+            format!("Remove the duplicates that a unique index refuses. {error}"),
+        );
+    }
+    error.into()
+}
+
+fn no_answer() -> Problem {
+    let message = format!(
+        "MongoDB has not answered in {} s; check the server and the network",
+        CALL_TIMEOUT.as_secs()
+    );
+    Problem::waiting("DatabaseUnreachable", message)
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error {
+            Error::BadUri(_)
+            | Error::NoDatabase
+            | Error::AmbientCredentials(_)
+            | Error::Tls(_)
+            | Error::Invalid(_) => Self::stalled("InvalidConnection", message),
+            Error::IncompatibleIndex { .. } => Self::stalled("IncompatibleIndex", message),
+            Error::MigrationRequired(_) => Self::stalled("MigrationRequired", message),
+            Error::BatchesNeedTransactions => Self::stalled("InvalidSpec", message),
+            Error::Undecodable(_) => {
+                Self::stalled("DocumentUnreadable", format!("{message}; mend it in MongoDB"))
+            }
+            Error::Unreachable(_) => Self::waiting("DatabaseUnreachable", message),
+            Error::LoginRefused(_) => Self::waiting("AuthenticationFailed", message),
+            Error::Unauthorized(_) => Self::waiting("Unauthorized", message),
+            _ => Self::waiting("DatabaseError", message),
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Gathers what the planner needs from MongoDB and from the caches. It changes nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
+use tokio::time::Instant;
+
+use super::cluster::ApiError;
+use super::databases::Database;
+use super::plan::{self, Indexes, Load, Ownership, Problem, Versions, Workers};
+use super::pods::{SUBSCRIPTION, Track};
+use super::reconcile::{Declared, POLL, Pass};
+use crate::crd::{
+    BacklogStatus, Phase, PositionStatus, PulseSubscription, PulseSubscriptionSpec, Tally,
+};
+use crate::model::{Difference, VersionDecision, decide_version};
+use crate::store::{self, BACKLOG_COUNT_LIMIT, IndexSet, Owner, Store, Subscription, WorkerReport};
+
+/// What a plan's writes start from.
+pub struct Source {
+    pub database: Arc<Database>,
+    pub stored: Option<Subscription>,
+    pub indexes: IndexSet,
+}
+
+impl Pass<'_> {
+    /// This resource, as MongoDB names it.
+    pub fn owner(&self) -> Owner {
+        let (namespace, name) =
+            (self.resource.namespace().unwrap_or_default(), self.resource.name_any());
+        Owner { cluster: self.context.cluster_name.clone(), namespace, name }
+    }
+
+    pub async fn connect(&self) -> Result<Arc<Database>, Problem> {
+        let mongodb = self.resource.spec.worker_config(None, false).mongodb;
+        let secrets = self
+            .context
+            .secrets
+            .read(&self.context.cluster, self.resource, vec![&mongodb.uri.name])
+            .await?;
+        Ok(self.context.databases.get(secrets.connection(&mongodb).map_err(missing_key)?))
+    }
+
+    pub async fn observe_database(
+        &mut self,
+        declared: &Declared,
+    ) -> Result<(Source, plan::Database), Problem> {
+        if let Some(invalid) = &declared.invalid {
+            return Err(Problem::stalled("InvalidSpec", invalid));
+        }
+        let (spec, database) = (&self.resource.spec, self.connect().await?);
+        let (key, wanted) = (spec.key(), spec.declared_settings());
+        let read = |store: Store| async move {
+            let stored = store.subscription(&key).await?;
+            let unsupported = store.check_support(&wanted.resolve(None)).err();
+            Ok((stored, unsupported))
+        };
+        let (stored, unsupported) = database.call(read).await?;
+        let mut seen = plan::Database {
+            document: None,
+            indexes: Indexes::Building(Vec::new()),
+            backlog: Err("It is counted once the indexes are usable".into()),
+            reports: Vec::new(),
+            load: Load::default(),
+            in_flight: false,
+        };
+        let mut set = IndexSet::Subscriptions;
+        if let Some(stored) = &stored {
+            let decision = decide_version(&spec.declared_settings(), &stored.settings);
+            set = IndexSet::for_settings(&stored.settings);
+            if let VersionDecision::Replace(next) = &decision {
+                set = set.max(IndexSet::for_settings(next));
+            }
+            let ownership = self.ownership(stored).await;
+            if ownership == Ownership::Ours {
+                // A rollout never starts a pod on an old reading of the indexes.
+                let max_age = if self.is_settled() { POLL } else { Duration::ZERO };
+                seen.indexes = database.indexes(set, max_age).await?;
+            }
+            if ownership == Ownership::Free || seen.indexes == Indexes::Usable {
+                refuse_older_format(&database, stored.clone()).await?;
+            }
+            if seen.indexes == Indexes::Usable {
+                self.observe_activity(&database, stored, &mut seen).await?;
+            }
+            seen.document = Some(plan::Document {
+                version: stored.settings.config_version.max(0) as u64,
+                settings: (&stored.settings).into(),
+                versions: versions(decision, unsupported),
+                position: position(stored),
+                control: stored.control.clone(),
+                ownership,
+            });
+        }
+        Ok((Source { database, stored, indexes: set }, seen))
+    }
+
+    fn phase(&self) -> Option<Phase> {
+        Some(self.resource.status.as_ref()?.rollout.as_ref()?.phase)
+    }
+
+    fn is_settled(&self) -> bool {
+        matches!(self.phase(), Some(Phase::Complete | Phase::Aborted))
+            && self.resource.is_observed()
+    }
+
+    async fn ownership(&self, stored: &Subscription) -> Ownership {
+        let Some(owner) = stored.owner() else { return Ownership::Free };
+        let Owner { cluster, namespace, name } = &owner;
+        if owner == self.owner() {
+            return Ownership::Ours;
+        }
+        if *cluster != self.context.cluster_name {
+            return Ownership::Theirs(format!("{cluster}/{namespace}/{name}"));
+        }
+        // A resource of the owner's name may since have been made for another subscription.
+        let identity =
+            |spec: &PulseSubscriptionSpec| (spec.key(), spec.mongodb.collection_prefix.clone());
+        let same =
+            |other: &PulseSubscription| identity(&other.spec) == identity(&self.resource.spec);
+        let reference = ObjectRef::new(name).within(namespace);
+        let cached =
+            self.context.caches.iter().find_map(|caches| caches.subscriptions.get(&reference));
+        // An owner is gone only on the API server's word, and not where the operator may not ask.
+        let gone = !cached.is_some_and(|other| other.0.as_ref().is_ok_and(same))
+            && self
+                .context
+                .cluster
+                .get(namespace, name)
+                .await
+                .is_ok_and(|other| !other.as_ref().is_some_and(same));
+        if gone { Ownership::Free } else { Ownership::Theirs(format!("{namespace}/{name}")) }
+    }
+
+    async fn observe_activity(
+        &mut self,
+        database: &Database,
+        stored: &Subscription,
+        seen: &mut plan::Database,
+    ) -> Result<(), Problem> {
+        let (key, phase) = (stored.key.clone(), self.phase());
+        let read = |store: Store| async move {
+            let mut load = Load::default();
+            if phase == Some(Phase::Canary) {
+                load.queued_operations = store.queued_operations().await.ok();
+                load.replication_lag_seconds = store.replication_lag_seconds().await.ok();
+            }
+            let in_flight = phase == Some(Phase::Draining) && store.has_live_lock(&key).await?;
+            Ok((
+                store.worker_reports(&key).await?.into_iter().map(report).collect(),
+                load,
+                in_flight,
+            ))
+        };
+        (seen.reports, seen.load, seen.in_flight) = database.call(read).await?;
+
+        // A slow count must not delay a new version.
+        let urgent = phase == Some(Phase::Committing)
+            || (phase == Some(Phase::Complete) && !self.is_settled());
+        seen.backlog = match &self.memory.backlog {
+            Some((counted, backlog)) if urgent || counted.elapsed() < POLL => backlog.clone(),
+            _ => {
+                let stored = stored.clone();
+                let counted = database
+                    .call(|store| count(store, stored))
+                    .await
+                    .map_err(|problem| problem.message);
+                self.memory.backlog.insert((Instant::now(), counted)).1.clone()
+            }
+        };
+        Ok(())
+    }
+
+    pub async fn observe_workers(&mut self) -> Result<Workers, ApiError> {
+        let Self { context, caches, resource, .. } = *self;
+        let (cluster, name) = (&context.cluster, resource.name_any());
+        let (stable, canary) = (Track::Stable.object_name(&name), Track::Canary.object_name(&name));
+        self.memory.stable.observe(cluster, &caches.deployments, resource, &stable).await?;
+        self.memory.canary.observe(cluster, &caches.deployments, resource, &canary).await?;
+        self.memory.budget.observe(cluster, &caches.budgets, resource, &stable).await?;
+        let mut pods = caches.pods.state_filter(|pod| {
+            kube::Resource::meta(pod).namespace == resource.metadata.namespace
+                && pod.labels().get(SUBSCRIPTION) == Some(&name)
+        });
+        // In a fixed order, so that a message names the same pod on every pass.
+        pods.sort_by_key(|pod| pod.name_any());
+        Ok(Workers {
+            stable: self.memory.stable.live.as_ref().map(|deployment| deployment.summary()),
+            canary: self.memory.canary.live.as_ref().map(|deployment| deployment.summary()),
+            pods: pods.iter().filter_map(|pod| pod.summary()).collect(),
+            obstacle: None,
+            refusal: None,
+        })
+    }
+
+    /// A pod whose Secret is missing would only say so in the kubelet's Events.
+    pub async fn check_sink_secrets(&self) -> Result<(), Problem> {
+        let config = self.resource.spec.worker_config(None, false);
+        let Some(sink) = &config.sink else { return Ok(()) };
+        if sink.headers.is_empty() && sink.signing_secret.is_none() && sink.tls_secret.is_none() {
+            return Ok(());
+        }
+        let names = Vec::from_iter(config.secret_names());
+        let secrets =
+            self.context.secrets.read(&self.context.cluster, self.resource, names).await?;
+        secrets.sink(sink, config.batch).map(drop).map_err(missing_key)
+    }
+}
+
+fn missing_key(invalid: crate::model::Invalid) -> Problem {
+    Problem::stalled(
+        "SecretKeyMissing",
+        format!("spec.{invalid}. Mend the Secret, or name another key"),
+    )
+}
+
+async fn refuse_older_format(database: &Database, stored: Subscription) -> Result<(), Problem> {
+    let check = |store: Store| async move {
+        if store.needs_migration(&stored).await? {
+            Err(store::Error::MigrationRequired(stored.key))
+        } else {
+            Ok(())
+        }
+    };
+    database.call(check).await
+}
+
+fn versions(decision: VersionDecision, unsupported: Option<store::Error>) -> Versions {
+    match decision {
+        VersionDecision::InSync => Versions::Synced,
+        VersionDecision::Replace(_) => {
+            unsupported.map_or(Versions::Pending, |why| Versions::Invalid(why.to_string()))
+        }
+        VersionDecision::Superseded(differences) if differences.is_empty() => Versions::Synced,
+        VersionDecision::Superseded(_) => Versions::Superseded,
+        VersionDecision::Conflict(differences) => {
+            Versions::Conflict(Difference::describe_all(&differences))
+        }
+    }
+}
+
+/// Where to resume if the document is lost. From the settled mark no late event is missed, and the
+/// deliveries above it, which are never cleaned up, prevent repeats. The cursor serves where Node has
+/// led and may have cleaned them up, and under at-most-once, which would rather miss than repeat.
+fn position(stored: &Subscription) -> PositionStatus {
+    if !stored.lease.ours || stored.settings.at_most_once() {
+        return (&stored.cursor).into();
+    }
+    stored
+        .inherited
+        .as_ref()
+        .map_or(&stored.settled, |inherited| inherited.max(&stored.settled))
+        .into()
+}
+
+async fn count(store: Store, stored: Subscription) -> store::Result<plan::Backlog> {
+    let backlog = store.backlog(&stored, BACKLOG_COUNT_LIMIT).await?;
+    let seconds =
+        |time: bson::DateTime| Timestamp::from_second(time.timestamp_millis().max(0) / 1000).ok();
+    Ok(plan::Backlog {
+        counts: BacklogStatus {
+            total: backlog.total(),
+            undiscovered: backlog.undiscovered,
+            pending: backlog.pending,
+            in_flight: backlog.in_flight,
+            retrying: backlog.retrying,
+            dead_letters: backlog.dead_letters,
+            oldest_event_time: backlog.oldest_event_time.and_then(seconds).map(Time),
+            approximate: backlog.approximate,
+        },
+        oldest_expires: backlog.oldest_event_expiry.and_then(seconds),
+        position: position(&stored),
+        node_consumer_active: store.node_consumer_active(&stored).await?,
+    })
+}
+
+fn report(report: WorkerReport) -> plan::Report {
+    const MAX_ERROR_CHARACTERS: usize = 300;
+    let sink_unavailable = report.outage.is_some();
+    let error = report.outage.map(|outage| outage.cause).or(report.last_error);
+    plan::Report {
+        pod: report.name,
+        canary: report.canary,
+        tally: Tally {
+            successes: report.successes.max(0) as u64,
+            failures: report.failures.max(0) as u64,
+        },
+        sink_unavailable,
+        last_error: error.map(|error| error.chars().take(MAX_ERROR_CHARACTERS).collect()),
+        key_blocked: report.key_blocked,
+    }
+}

@@ -1,0 +1,62 @@
+//! `BacklogHealthy`. Its messages name limits and not readings, so they stay put while the cause does.
+
+use super::{Backlog, Observation, Problem, Report};
+
+/// Events are near expiry in the last tenth of their life: 17 hours, of the default 7 days.
+const LAST_PART_OF_LIFE: i64 = 10;
+
+/// The most urgent thing that is wrong with the backlog.
+pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Option<Problem> {
+    let spec = &seen.resource.spec;
+    let oldest = backlog.counts.oldest_event_time.as_ref().map(|time| time.0);
+    // A stopped pod's report lingers for a while.
+    let is_live = |report: &&Report| {
+        seen.workers.pods.iter().any(|pod| pod.name == report.pod && !pod.canary)
+    };
+    let live = || reports.iter().filter(is_live);
+    let step = if spec.paused {
+        "Unset spec.paused"
+    } else if spec.sink.is_none() {
+        "Check the Node services that consume in this group"
+    } else if spec.workers.replicas == 0 {
+        "Raise spec.workers.replicas"
+    } else {
+        "Check the sink, or raise spec.workers.replicas or spec.maxConcurrency"
+    };
+
+    if let (Some(published), Some(expires)) = (oldest, backlog.oldest_expires) {
+        let (left, life) = (
+            expires.as_second() - seen.now.as_second(),
+            expires.as_second() - published.as_second(),
+        );
+        if left <= life / LAST_PART_OF_LIFE {
+            let message = format!(
+                "Undelivered events are about to reach their time to live and be lost. {step}"
+            );
+            return Some(Problem::waiting("NearExpiry", message));
+        }
+    }
+    if let Some(report) =
+        live().filter(|report| report.sink_unavailable).min_by_key(|report| &report.pod)
+    {
+        let error = report.last_error.as_deref().unwrap_or("no answer");
+        let message =
+            format!("The sink fails for every event: {error}. Mend it; delivery resumes by itself");
+        return Some(Problem::waiting("SinkUnavailable", message));
+    }
+    if live().any(|report| report.key_blocked) {
+        let message = "Events behind one ordering key fill the look-ahead, so other keys wait too. \
+                       Find the event that is retrying with `pulse history`";
+        return Some(Problem::waiting("KeyBlocked", message));
+    }
+    let limits = &spec.backlog_threshold;
+    if oldest.is_some_and(|oldest| seen.passed(oldest, limits.max_age_seconds)) {
+        let message = format!(
+            "The oldest undelivered event is more than {} s old. {step}",
+            limits.max_age_seconds
+        );
+        return Some(Problem::waiting("Lagging", message));
+    }
+    let most = limits.max_events.filter(|most| backlog.counts.total > u64::from(*most))?;
+    Some(Problem::waiting("Lagging", format!("More than {most} events are undelivered. {step}")))
+}

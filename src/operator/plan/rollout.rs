@@ -1,0 +1,413 @@
+//! The rollout's state machine.
+//!
+//! ```text
+//! WaitingForIndexes ─► (Queued) ─► Canary ─► Rolling ─► Committing ─► Complete
+//!                              └─► Draining ─► Committing ─► Rolling ─► Complete
+//! ```
+//!
+//! A pass either records a new phase or carries out the recorded one, never both. So whatever has been
+//! done to a pod or to MongoDB was written in the status first, and the operator can die anywhere.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::canary::{self, Verdict};
+use super::requests::{Asked, consume_requests};
+use super::{
+    Database, Document, Fleet, Indexes, Next, Observation, Plan, Problem, Template, Turn, Versions,
+    Write,
+};
+use crate::crd::{Phase, RolloutStatus, Strategy};
+
+/// The reason of a `Rolling` phase that has stopped making progress.
+pub const FAILED: &str = "RolloutFailed";
+
+/// Takes one step.
+pub fn advance(seen: &Observation, database: &Database, document: &Document, plan: &mut Plan) {
+    let recorded = plan.status.rollout.clone();
+    let asked = Asked::of(seen, &plan.status);
+    let pending = document.versions == Versions::Pending;
+    let state = recorded.clone().unwrap_or_else(|| fresh(seen));
+    let mut rollout = Rollout { seen, database, document, pending, asked, state };
+
+    let same_revision =
+        recorded.as_ref().is_some_and(|recorded| recorded.revision == seen.target.id);
+    let work = if same_revision { rollout.step() } else { rollout.restart() };
+    let mut state = rollout.state;
+    state.indexes = match &database.indexes {
+        Indexes::Building(builds) => builds.clone(),
+        _ => Vec::new(),
+    };
+    match work {
+        Some(Work { stable, canary, commit }) => {
+            (plan.stable, plan.canary) = (stable, canary);
+            if commit {
+                plan.writes.push(Write::Commit);
+                plan.next = Next::Now;
+            }
+        }
+        None => plan.next = Next::Now,
+    }
+    if same_revision {
+        consume_requests(seen, state.phase, &mut plan.status);
+    }
+    plan.status.rollout = Some(state);
+}
+
+/// Keeps the stable pods going and stops the rollout's clocks, while `problem` lasts.
+pub fn hold(seen: &Observation, problem: &Problem, plan: &mut Plan) {
+    let asked = Asked::of(seen, &plan.status);
+    let Some(state) = &mut plan.status.rollout else { return };
+    // The canary may be what has brought the database down, so an abort needs no database.
+    if asked.abort && abort_on_request(seen, state) {
+        plan.next = Next::Now;
+        return consume_requests(seen, Phase::Aborted, &mut plan.status);
+    }
+    state.progressing_since = None;
+    if let Some(canary) = state.canary.as_mut().filter(|_| state.phase == Phase::Canary) {
+        canary.ready_since = None;
+    }
+    let indexes_unusable =
+        seen.database.as_ref().is_ok_and(|database| database.indexes != Indexes::Usable);
+    let on_stable =
+        matches!(state.phase, Phase::Queued | Phase::Canary | Phase::Complete | Phase::Aborted);
+    plan.stable =
+        if on_stable && !indexes_unusable { run_stable(seen, state) } else { shrink_only(seen) };
+    if state.phase != Phase::Canary || problem.stalled {
+        plan.canary = Fleet::Absent;
+    }
+}
+
+/// What carrying out a phase takes.
+struct Work {
+    stable: Fleet,
+    canary: Fleet,
+    commit: bool,
+}
+
+impl Work {
+    fn on(stable: Fleet) -> Option<Self> {
+        Some(Self { stable, canary: Fleet::Absent, commit: false })
+    }
+}
+
+/// Its methods return `None` when they have recorded a new phase.
+struct Rollout<'a> {
+    seen: &'a Observation<'a>,
+    database: &'a Database,
+    document: &'a Document,
+    /// The declared version is yet to be stored.
+    pending: bool,
+    asked: Asked,
+    state: RolloutStatus,
+}
+
+impl Rollout<'_> {
+    fn step(&mut self) -> Option<Work> {
+        if self.asked.abort && abort_on_request(self.seen, &mut self.state) {
+            return None;
+        }
+        let usable = self.database.indexes == Indexes::Usable;
+        let stable =
+            if usable { run_stable(self.seen, &self.state) } else { shrink_only(self.seen) };
+        match self.state.phase {
+            Phase::Aborted if self.asked.retry || !(self.changed() || self.pending) => {
+                self.restart()
+            }
+            Phase::Aborted => Work::on(stable),
+            Phase::WaitingForIndexes | Phase::Queued | Phase::Complete
+                if self.route() != self.state.phase =>
+            {
+                self.restart()
+            }
+            Phase::Queued => {
+                self.explain(Phase::Queued);
+                Work::on(stable)
+            }
+            Phase::WaitingForIndexes | Phase::Complete => Work::on(stable),
+            Phase::Canary if !usable => self.restart(),
+            _ if !usable => {
+                self.state.progressing_since = None;
+                Work::on(stable)
+            }
+            Phase::Canary => self.try_canary(stable),
+            Phase::Draining => self.drain(),
+            Phase::Rolling => self.roll(),
+            Phase::Committing => self.commit(),
+        }
+    }
+
+    fn changed(&self) -> bool {
+        self.state.stable_revision.as_ref() != Some(&self.seen.target.id)
+    }
+
+    /// The operator has changed, and the resource has not.
+    fn is_upgrade(&self) -> bool {
+        self.changed()
+            && !self.pending
+            && self.state.stable_spec_hash.as_ref() == Some(&self.seen.target.spec_hash)
+    }
+
+    fn is_first_install(&self) -> bool {
+        let workers = &self.seen.workers;
+        self.state.stable_revision.is_none() && workers.stable.is_none() && workers.all_stopped()
+    }
+
+    fn wants_canary(&self) -> bool {
+        let spec = &self.seen.resource.spec;
+        spec.rollout.strategy == Strategy::Canary
+            && spec.workers.replicas > 0
+            && self.state.stable_revision.is_some()
+    }
+
+    /// The phase in which the work that is left begins.
+    fn route(&self) -> Phase {
+        let pods_differ = self.changed() || !self.seen.workers.all_on(&self.seen.target.id);
+        if !pods_differ && !self.pending {
+            Phase::Complete
+        } else if self.database.indexes != Indexes::Usable {
+            Phase::WaitingForIndexes
+        } else if self.is_first_install() {
+            if self.pending { Phase::Committing } else { Phase::Rolling }
+        } else if self.is_upgrade() && self.seen.turn != Turn::Go && !self.asked.retry {
+            Phase::Queued
+        } else if self.seen.resource.spec.rollout.strategy == Strategy::Drain {
+            Phase::Draining
+        } else if self.changed() && self.wants_canary() {
+            Phase::Canary
+        } else if pods_differ {
+            Phase::Rolling
+        } else {
+            Phase::Committing
+        }
+    }
+
+    fn restart(&mut self) -> Option<Work> {
+        self.state.revision = self.seen.target.id.clone();
+        self.state.canary = None;
+        self.go_on()
+    }
+
+    fn go_on(&mut self) -> Option<Work> {
+        self.state.upgrade = self.is_upgrade();
+        self.state.drained = self.is_first_install();
+        self.enter(self.route())
+    }
+
+    fn enter(&mut self, phase: Phase) -> Option<Work> {
+        self.state.drained &= phase == Phase::Committing;
+        enter(self.seen, &mut self.state, phase);
+        self.explain(phase);
+        None
+    }
+
+    fn explain(&mut self, phase: Phase) {
+        let revision = &self.state.revision;
+        let promotion = self.state.canary.as_ref().and_then(|canary| canary.promotion.as_ref());
+        let promotion =
+            promotion.map(|why| format!(". The canary was promoted: {why}")).unwrap_or_default();
+        self.state.reason = phase.to_string();
+        self.state.message = match (phase, &self.seen.turn) {
+            (Phase::WaitingForIndexes, _) => {
+                "No new worker starts until the indexes are usable".into()
+            }
+            (Phase::Queued, Turn::Held(failed)) => {
+                self.state.reason = "UpgradeHeld".into();
+                format!(
+                    "The operator's upgrade failed on {failed}, so these workers keep their image. \
+                     Mend that resource, or go ahead here with `pulse rollout retry`"
+                )
+            }
+            (Phase::Queued, _) => {
+                "The workers wait for their turn to take the operator's upgrade".into()
+            }
+            (Phase::Canary, _) => format!("Starting a canary of revision {revision}"),
+            (Phase::Draining, _) => {
+                "Stopping the workers, and waiting until nothing is in flight".into()
+            }
+            (Phase::Rolling, _) => format!("Moving the workers to revision {revision}{promotion}"),
+            (Phase::Committing, _) => {
+                format!("Storing configVersion {}", self.seen.resource.spec.config_version)
+            }
+            (Phase::Complete | Phase::Aborted, _) => {
+                format!("Revision {revision} is rolled out{promotion}")
+            }
+        };
+    }
+
+    fn abort(&mut self, reason: &str, cause: &str) -> Option<Work> {
+        abort(self.seen, &mut self.state, reason, cause);
+        None
+    }
+
+    /// Starts the deadline's clock if it was stopped, and tells whether it has run out.
+    fn overdue(&mut self) -> bool {
+        let start = self.state.progressing_since.get_or_insert(Time(self.seen.now)).0;
+        self.seen.passed(start, self.seen.resource.spec.rollout.progress_deadline_seconds)
+    }
+
+    fn try_canary(&mut self, stable: Fleet) -> Option<Work> {
+        if !self.wants_canary() {
+            return self.restart();
+        }
+        let figures = canary::measure(self.seen, self.database, self.state.canary.take());
+        let verdict =
+            canary::judge(self.seen, self.database, self.document, &figures, self.asked.promote);
+        let figures = self.state.canary.insert(figures);
+        let (reason, message) = match verdict {
+            Verdict::Promote(why) => {
+                figures.promotion = Some(why);
+                return self.enter(Phase::Rolling);
+            }
+            Verdict::Abort(reason, cause) => return self.abort(reason, &cause),
+            Verdict::Blocked(_, cause) if self.overdue() => {
+                return self.abort(
+                    "ProgressDeadlineExceeded",
+                    &format!("The progress deadline passed. {cause}"),
+                );
+            }
+            Verdict::Blocked(reason, message) => (reason, message),
+            Verdict::Analysing(message) => ("Analysing", message),
+            Verdict::AwaitPerson(message) => {
+                self.state.progressing_since = None;
+                ("AwaitingPromotion", message)
+            }
+        };
+        (self.state.reason, self.state.message) = (reason.into(), message);
+        Some(Work {
+            stable,
+            canary: Fleet::Run { template: Template::Target, replicas: 1 },
+            commit: false,
+        })
+    }
+
+    fn drain(&mut self) -> Option<Work> {
+        if self.seen.resource.spec.rollout.strategy != Strategy::Drain {
+            return self.restart();
+        }
+        if self.seen.workers.all_stopped() && !self.database.in_flight {
+            self.state.drained = true;
+            return self.enter(if self.pending { Phase::Committing } else { Phase::Rolling });
+        }
+        if self.overdue() {
+            let cause = "The progress deadline passed with deliveries still in flight; is a Node consumer running?";
+            return self.abort("ProgressDeadlineExceeded", cause);
+        }
+        Work::on(Fleet::Shrink(0))
+    }
+
+    fn roll(&mut self) -> Option<Work> {
+        let Observation { workers, target, .. } = self.seen;
+        let declared = self.seen.resource.spec.workers.replicas;
+        let stable = workers.stable.clone().unwrap_or_default();
+        let full =
+            [stable.wanted, stable.updated, stable.ready].iter().all(|count| *count == declared);
+        if full && stable.observed && workers.all_on(&target.id) && workers.refusal.is_none() {
+            self.state.stable_revision = Some(target.id.clone());
+            self.state.stable_spec_hash = Some(target.spec_hash.clone());
+            self.state.stable_template = Some(target.template.clone());
+            return self.go_on();
+        }
+
+        self.explain(Phase::Rolling);
+        let trouble = workers.trouble(&target.id, false);
+        let failed = self.overdue() || trouble.as_ref().is_some_and(|trouble| trouble.fatal);
+        let waiting = match (trouble, workers.pods.iter().find(|pod| pod.revision != target.id)) {
+            (Some(trouble), _) => Some(trouble.message),
+            (None, Some(old)) if failed && full => {
+                Some(format!("Pod {} of an older revision has not stopped", old.name))
+            }
+            (None, _) => {
+                failed.then(|| "They did not become ready within the progress deadline".into())
+            }
+        };
+        if let Some(cause) = waiting {
+            self.state.message =
+                format!("The workers of revision {} do not run. {cause}", target.id);
+        }
+        if failed {
+            self.state.reason = FAILED.into();
+            self.state.message += ". Nothing was committed; mend the cause or revert the spec";
+        }
+        // A first install tries one pod before the rest.
+        let unproven =
+            self.state.stable_revision.is_none() && stable.ready == 0 && stable.wanted <= 1;
+        Work::on(Fleet::Run {
+            template: Template::Target,
+            replicas: if unproven { declared.min(1) } else { declared },
+        })
+    }
+
+    fn commit(&mut self) -> Option<Work> {
+        let drained = self.state.drained;
+        if !self.pending && drained {
+            return self.enter(Phase::Rolling);
+        }
+        let safe = if drained {
+            self.seen.workers.all_stopped()
+        } else {
+            self.route() == Phase::Committing
+        };
+        if !self.pending || !safe {
+            return self.go_on();
+        }
+        Some(Work { stable: Fleet::Untouched, canary: Fleet::Untouched, commit: true })
+    }
+}
+
+fn fresh(seen: &Observation) -> RolloutStatus {
+    RolloutStatus {
+        phase: Phase::WaitingForIndexes,
+        since: Time(seen.now),
+        progressing_since: None,
+        revision: seen.target.id.clone(),
+        stable_revision: None,
+        reason: String::new(),
+        message: String::new(),
+        upgrade: false,
+        drained: false,
+        indexes: Vec::new(),
+        canary: None,
+        stable_spec_hash: None,
+        stable_template: None,
+    }
+}
+
+fn enter(seen: &Observation, state: &mut RolloutStatus, phase: Phase) {
+    state.phase = phase;
+    state.since = Time(seen.now);
+    state.progressing_since =
+        matches!(phase, Phase::Canary | Phase::Draining | Phase::Rolling).then_some(Time(seen.now));
+}
+
+fn abort(seen: &Observation, state: &mut RolloutStatus, reason: &str, cause: &str) {
+    enter(seen, state, Phase::Aborted);
+    state.reason = reason.into();
+    state.message = format!(
+        "Revision {} was aborted. {cause}. Fix or revert the spec, or run `pulse rollout retry`",
+        state.revision
+    );
+}
+
+fn abort_on_request(seen: &Observation, state: &mut RolloutStatus) -> bool {
+    let possible = state.can_abort();
+    if possible {
+        abort(seen, state, "AbortRequested", "A person asked for it");
+    }
+    possible
+}
+
+fn run_stable(seen: &Observation, state: &RolloutStatus) -> Fleet {
+    match state.stable_template {
+        Some(_) => {
+            Fleet::Run { template: Template::Stable, replicas: seen.resource.spec.workers.replicas }
+        }
+        None => shrink_only(seen),
+    }
+}
+
+/// Starts no pod, but lets a person scale down.
+fn shrink_only(seen: &Observation) -> Fleet {
+    let declared = seen.resource.spec.workers.replicas;
+    let too_many = seen.workers.stable.as_ref().is_some_and(|stable| stable.wanted > declared);
+    if too_many { Fleet::Shrink(declared) } else { Fleet::Untouched }
+}

@@ -1,0 +1,6 @@
+//! The planner against a small model of Kubernetes and MongoDB.
+
+mod properties;
+mod rollouts;
+mod statuses;
+mod world;

@@ -1,0 +1,325 @@
+//! Pure builders of the workers' pod template, Deployments and disruption budget.
+//!
+//! They build JSON, so that a pod field newer than this operator passes through `podTemplate`.
+
+use kube::{Resource, ResourceExt};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::Options;
+use super::plan::Revision;
+use crate::crd::PulseSubscription;
+use crate::worker::{CONFIG_ENV, HEALTH_PORT, SECRETS_DIR};
+
+pub const SUBSCRIPTION: &str = "pulse-operator.dev/subscription";
+pub const TRACK: &str = "pulse-operator.dev/track";
+pub const REVISION: &str = "pulse-operator.dev/revision";
+const NON_ROOT: u32 = 65532;
+/// Time to write the outcomes of the last calls, after those have ended.
+const SHUTDOWN_MARGIN_SECONDS: u64 = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Track {
+    Stable,
+    Canary,
+}
+
+impl Track {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Stable => "stable",
+            Self::Canary => "canary",
+        }
+    }
+
+    /// Neither suffix ends the other, so two resources never ask for one name.
+    pub fn object_name(self, subscription: &str) -> String {
+        match self {
+            Self::Stable => format!("{subscription}-pulse"),
+            Self::Canary => format!("{subscription}-pulse-canary"),
+        }
+    }
+}
+
+pub fn stable_selector(subscription: &str) -> String {
+    format!("{SUBSCRIPTION}={subscription},{TRACK}={}", Track::Stable.label())
+}
+
+/// The revision that the spec asks for, under this operator's options.
+pub fn revision(resource: &PulseSubscription, options: &Options) -> Revision {
+    let spec = &resource.spec;
+    let id = digest(template(resource, options, "", Track::Stable));
+    let pod = (&spec.workers.image, &spec.workers.resources, &spec.workers.pod_template);
+    let tuning = (
+        spec.max_concurrency,
+        spec.poll_interval_ms,
+        spec.lock_timeout_ms,
+        spec.history_retention_ms,
+    );
+    Revision {
+        spec_hash: digest(json!([
+            spec.mongodb,
+            spec.sink,
+            pod,
+            tuning,
+            spec.change_stream,
+            spec.batch_size.is_some()
+        ])),
+        template: template(resource, options, &id, Track::Stable).to_string(),
+        id,
+    }
+}
+
+pub fn digest(mut value: Value) -> String {
+    value.sort_all_objects();
+    hex::encode(&Sha256::digest(value.to_string())[..5])
+}
+
+pub fn grace_seconds(resource: &PulseSubscription) -> u64 {
+    resource.spec.sink.as_ref().map_or(0, |sink| sink.timeout_ms.div_ceil(1000))
+        + SHUTDOWN_MARGIN_SECONDS
+}
+
+pub fn template(
+    resource: &PulseSubscription,
+    options: &Options,
+    revision: &str,
+    track: Track,
+) -> Value {
+    let spec = &resource.spec;
+    let config = spec.worker_config(Some(revision), track == Track::Canary);
+    let mut volumes = vec![json!({"name": "pulse-tmp", "emptyDir": {}})];
+    let mut mounts = vec![json!({"name": "pulse-tmp", "mountPath": "/tmp"})];
+    for (index, secret) in config.secret_names().into_iter().enumerate() {
+        let name = format!("pulse-secret-{index}");
+        volumes.push(json!({"name": name, "secret": {"secretName": secret}}));
+        mounts.push(
+            json!({"name": name, "mountPath": format!("{SECRETS_DIR}/{secret}"), "readOnly": true}),
+        );
+    }
+    // Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as `$`.
+    let config = json!(config).to_string().replace('$', "$$");
+    let probe = |path, period, failures| {
+        let get = json!({"path": path, "port": "metrics"});
+        json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
+    };
+    let requests = json!({"requests": {"cpu": "10m", "memory": "32Mi"}});
+    let mut worker = json!({
+        "name": "worker",
+        "image": spec.workers.image.as_ref().unwrap_or(&options.worker_image),
+        "env": [
+            {"name": CONFIG_ENV, "value": config},
+            {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        ],
+        "ports": [{"name": "metrics", "containerPort": HEALTH_PORT}],
+        "readinessProbe": probe("/readyz", 2, 3),
+        "livenessProbe": probe("/healthz", 10, 6),
+        "resources": spec.workers.resources.as_ref().unwrap_or(&requests),
+        "volumeMounts": mounts,
+        "securityContext": {
+            "runAsNonRoot": true,
+            "runAsUser": NON_ROOT,
+            "runAsGroup": NON_ROOT,
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    });
+    if let (None, Some(policy)) = (&spec.workers.image, &options.worker_image_pull_policy) {
+        worker["imagePullPolicy"] = json!(policy);
+    }
+    let mut template = json!({
+        "metadata": {"annotations": {"kubectl.kubernetes.io/default-container": "worker"}},
+        "spec": {
+            "containers": [worker],
+            "volumes": volumes,
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": grace_seconds(resource),
+            "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        },
+    });
+    if let Some(overlay) = &spec.workers.pod_template {
+        merge(&mut template, overlay);
+    }
+    // Last, so that no overlay can take a pod out of its selector.
+    let mut labels = labels(resource, track);
+    labels[REVISION] = json!(revision);
+    merge(&mut template, &json!({"metadata": {"labels": labels}}));
+    template
+}
+
+/// Objects merge by key and lists by their items' `name`, null removes a field, and the rest replaces.
+fn merge(base: &mut Value, overlay: &Value) {
+    let named = |items: &[Value]| items.iter().all(|item| item["name"].is_string());
+    match (base, overlay) {
+        (Value::Object(base), Value::Object(overlay)) => {
+            for (key, value) in overlay {
+                if value.is_null() {
+                    base.shift_remove(key);
+                } else {
+                    merge(base.entry(key).or_insert(Value::Null), value);
+                }
+            }
+        }
+        (Value::Array(base), Value::Array(overlay)) if named(base) => {
+            let ours = base.len();
+            for item in overlay {
+                match base[..ours].iter_mut().find(|existing| existing["name"] == item["name"]) {
+                    Some(existing) => merge(existing, item),
+                    None => base.push(item.clone()),
+                }
+            }
+        }
+        (base, overlay) => *base = overlay.clone(),
+    }
+}
+
+fn labels(resource: &PulseSubscription, track: Track) -> Value {
+    json!({
+        "app.kubernetes.io/name": "pulse-worker",
+        "app.kubernetes.io/managed-by": "pulse-operator",
+        SUBSCRIPTION: resource.name_any(),
+        TRACK: track.label(),
+    })
+}
+
+fn child(
+    resource: &PulseSubscription,
+    track: Track,
+    api_version: &str,
+    kind: &str,
+    mut spec: Value,
+) -> Value {
+    spec["selector"] =
+        json!({"matchLabels": {SUBSCRIPTION: resource.name_any(), TRACK: track.label()}});
+    json!({
+        "apiVersion": api_version,
+        "kind": kind,
+        "metadata": {
+            "name": track.object_name(&resource.name_any()),
+            "labels": labels(resource, track),
+            "ownerReferences": Vec::from_iter(resource.controller_owner_ref(&())),
+        },
+        "spec": spec,
+    })
+}
+
+pub fn deployment(
+    resource: &PulseSubscription,
+    track: Track,
+    template: Value,
+    replicas: u32,
+) -> Value {
+    // A stable pod stops only once its replacement is ready. A canary that is replaced goes at once.
+    let unavailable = u32::from(track == Track::Canary);
+    let spec = json!({
+        "replicas": replicas,
+        "revisionHistoryLimit": 2,
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": unavailable, "maxSurge": "25%"}},
+        "template": template,
+    });
+    child(resource, track, "apps/v1", "Deployment", spec)
+}
+
+/// One pod at a time, which never blocks the drain of a node, even with a single replica.
+pub fn disruption_budget(resource: &PulseSubscription) -> Value {
+    let spec = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
+    child(resource, Track::Stable, "policy/v1", "PodDisruptionBudget", spec)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::crd::tests::resource;
+
+    fn options() -> Options {
+        Options { worker_image: "pulse:1".into(), ..Options::default() }
+    }
+
+    fn revision_of(changes: Value) -> String {
+        revision(&resource(changes), &options()).id
+    }
+
+    #[test]
+    fn only_worker_fields_make_a_new_revision() {
+        let same = [
+            json!({"configVersion": 3, "maxRetries": 9, "ordered": true}),
+            json!({"workers": {"replicas": 7}, "paused": true, "deletionPolicy": "Delete"}),
+            json!({"rollout": {"strategy": "Drain"}, "backlogThreshold": {"maxEvents": 5}}),
+        ];
+        for changes in same {
+            assert_eq!(revision_of(changes.clone()), revision_of(json!({})), "{changes}");
+        }
+        assert_eq!(revision_of(json!({"batchSize": 5})), revision_of(json!({"batchSize": 50})));
+        let other = [
+            json!({"batchSize": 5}),
+            json!({"sink": {"url": "http://other/"}}),
+            json!({"maxConcurrency": 3}),
+            json!({"pollIntervalMs": 30}),
+            json!({"changeStream": true}),
+            json!({"lockTimeoutMs": 3000}),
+            json!({"historyRetentionMs": 0}),
+            json!({"mongodb": {"secretRef": {"name": "other"}}}),
+            json!({"workers": {"image": "mine:2"}}),
+            json!({"workers": {"resources": {"limits": {"memory": "1Gi"}}}}),
+            json!({"workers": {"podTemplate": {"spec": {"nodeName": "a"}}}}),
+        ];
+        let before = revision(&resource(json!({})), &options());
+        for changes in other {
+            let after = revision(&resource(changes.clone()), &options());
+            assert!(after.id != before.id && after.spec_hash != before.spec_hash, "{changes}");
+        }
+    }
+
+    #[test]
+    fn a_new_default_image_changes_the_revision_unless_the_image_is_pinned() {
+        let upgraded = Options { worker_image: "pulse:2".into(), ..options() };
+        let (plain, pinned) =
+            (resource(json!({})), resource(json!({"workers": {"image": "mine:1"}})));
+        assert_ne!(revision(&plain, &options()).id, revision(&plain, &upgraded).id);
+        assert_eq!(revision(&plain, &options()).spec_hash, revision(&plain, &upgraded).spec_hash);
+        assert_eq!(revision(&pinned, &options()), revision(&pinned, &upgraded));
+    }
+
+    #[test]
+    fn a_pod_template_adds_to_the_worker_and_cannot_change_its_selector() {
+        let overlay = json!({
+            "metadata": {"labels": {"team": "billing", TRACK: "mine"}},
+            "spec": {"containers": [
+                {"name": "handler", "image": "handler:1"},
+                {"name": "worker", "env": [{"name": "RUST_LOG", "value": "debug"}], "securityContext": {"runAsUser": null}},
+            ]},
+        });
+        let pod = template(
+            &resource(json!({"workers": {"podTemplate": overlay}})),
+            &options(),
+            "r",
+            Track::Stable,
+        );
+        let containers = &pod["spec"]["containers"];
+        assert_eq!(
+            (&containers[0]["image"], &containers[1]["image"]),
+            (&json!("pulse:1"), &json!("handler:1"))
+        );
+        let variables =
+            containers[0]["env"].as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap());
+        assert_eq!(variables.collect::<Vec<_>>(), ["PULSE_WORKER_CONFIG", "POD_NAME", "RUST_LOG"]);
+        assert_eq!(containers[0]["securityContext"].get("runAsUser"), None);
+        assert_eq!(containers[0]["securityContext"]["runAsNonRoot"], true);
+        assert_eq!(pod["metadata"]["labels"]["team"], "billing");
+        assert_eq!(pod["metadata"]["labels"][TRACK], "stable");
+    }
+
+    #[test]
+    fn a_dollar_in_a_topic_is_not_expanded_by_kubernetes() {
+        let pod =
+            template(&resource(json!({"topic": "$(POD_NAME)"})), &options(), "r", Track::Stable);
+        assert!(
+            pod["spec"]["containers"][0]["env"][0]["value"]
+                .as_str()
+                .unwrap()
+                .contains(r#""$$(POD_NAME)""#)
+        );
+    }
+}

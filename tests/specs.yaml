@@ -1,0 +1,36 @@
+# Fields to put in the smallest manifest's spec, and what the refusal must name, if there is one.
+# Both the API server and `pulse validate` are held to this table.
+- {spec: {}}
+- {spec: {sink: null, ordered: null, workers: null}}
+- {spec: {delivery: at-most-once}}
+- {spec: {delivery: at-most-once, maxRetries: 0}}
+- {spec: {orderingKey: data.customer.id, ordered: false}}
+- {spec: {orderingKey: headers.tenant}}
+- {spec: {ordered: true, batchSize: 10}}
+- {spec: {retryDelayMs: 250.0, retryBackoffMultiplier: 1.5, historyRetentionMs: 0}}
+- {spec: {workers: {replicas: 0, resources: {limits: {cpu: 0.5}}, podTemplate: {spec: {nodeName: a}}}}}
+- {spec: {sink: {url: "https://a:8443/x?y=@z", headers: [{name: A, value: b}, {name: C, secretRef: {name: d, key: e}}]}}}
+- {spec: {maxRetrys: 3}, refused: maxRetrys}
+- {spec: {sink: {url: "http://a/", timeout: 5}}, refused: sink.timeout}
+- {spec: {topic: null}, refused: spec.topic}
+- {spec: {topic: ""}, refused: spec.topic}
+- {spec: {topic: 12}, refused: spec.topic}
+- {spec: {configVersion: -1}, refused: spec.configVersion}
+- {spec: {configVersion: 1.5}, refused: spec.configVersion}
+- {spec: {configVersion: "2"}, refused: spec.configVersion}
+- {spec: {offsetReset: newest}, refused: spec.offsetReset}
+- {spec: {retryBackoffMultiplier: 0.5}, refused: spec.retryBackoffMultiplier}
+- {spec: {maxConcurrency: 0}, refused: spec.maxConcurrency}
+- {spec: {batchSize: 0}, refused: spec.batchSize}
+- {spec: {delivery: at-most-once, maxRetries: 2}, refused: at-most-once never retries}
+- {spec: {orderingKey: customer}, refused: spec.orderingKey}
+- {spec: {orderingKey: data.a, ordered: true}, refused: "ordered: true"}
+- {spec: {orderingKey: data.a, batchSize: 2}, refused: combined with batchSize}
+- {spec: {mongodb: {secretRef: {name: ../other}}}, refused: spec.mongodb.secretRef.name}
+- {spec: {mongodb: {secretRef: {name: a, key: ..}}}, refused: spec.mongodb.secretRef.key}
+- {spec: {mongodb: {secretRef: {name: a}, database: a.b}}, refused: spec.mongodb.database}
+- {spec: {sink: {url: "billing/events"}}, refused: spec.sink.url}
+- {spec: {sink: {url: "http://me:hunter2@billing/"}}, refused: spec.sink.url}
+- {spec: {sink: {url: "http://a/", headers: [{name: A}]}}, refused: either value or secretRef}
+- {spec: {sink: {url: "http://a/", headers: [{name: A, value: "b\r\nC: d"}]}}, refused: "headers[0].value"}
+- {spec: {rollout: {canary: {maxErrorRate: 5}}}, refused: spec.rollout.canary.maxErrorRate}
