@@ -34,7 +34,10 @@ pub(super) fn all() -> Vec<Rule> {
         rule("spec.topic", "self == oldSelf", "topic is immutable: create another resource", None),
         rule(
             "spec.mongodb",
-            "self.?database.orValue('') == oldSelf.?database.orValue('') && self.collectionPrefix == oldSelf.collectionPrefix",
+            &format!(
+                "{} && self.collectionPrefix == oldSelf.collectionPrefix",
+                same_text("self.database", "oldSelf.database")
+            ),
             "database and collectionPrefix are immutable: create another resource",
             None,
         ),
@@ -73,20 +76,20 @@ pub(super) fn all() -> Vec<Rule> {
 /// Refuses other settings at the stored version. A resource that is already in conflict may still be
 /// scaled, have its status written, or be corrected to the stored settings.
 fn version_is_not_reused() -> String {
-    // Comparing optionals with `==` would exceed the cost budget, hence `orValue`.
     let same_as = |other: &str| {
         let value = |of: &str, field: &str| match field {
             "maxRetries" => {
                 format!("{of}.?maxRetries.orValue({of}.delivery == 'at-most-once' ? 0 : 3)")
             }
             "ordered" => format!("{of}.?ordered.orValue(self.status.settings.ordered)"),
-            "orderingKey" => format!("{of}.?orderingKey.orValue('')"),
             "batchSize" => format!("{of}.?batchSize.orValue(0)"),
             _ => format!("{of}.{field}"),
         };
-        let fields = "offsetReset delivery maxRetries retryDelayMs retryBackoffMultiplier ordered orderingKey batchSize";
+        let fields =
+            "offsetReset delivery maxRetries retryDelayMs retryBackoffMultiplier ordered batchSize";
         let equal = |field| format!("{} == {}", value("self.spec", field), value(other, field));
-        fields.split(' ').map(equal).collect::<Vec<_>>().join(" && ")
+        let key = same_text("self.spec.orderingKey", &format!("{other}.orderingKey"));
+        fields.split(' ').map(equal).chain([key]).collect::<Vec<_>>().join(" && ")
     };
     format!(
         "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) \
@@ -94,4 +97,9 @@ fn version_is_not_reused() -> String {
         same_as("self.status.settings"),
         same_as("oldSelf.spec"),
     )
+}
+
+/// Compares two optional strings. Through `orValue` they lose their bounds, and exceed the cost budget.
+fn same_text(left: &str, right: &str) -> String {
+    format!("(has({left}) ? has({right}) && {left} == {right} : !has({right}))")
 }
