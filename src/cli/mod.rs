@@ -1,9 +1,15 @@
 //! The `pulse` command: one file a command, for parsing and printing only.
 
 mod crd;
+mod database;
 mod logging;
 mod operator;
+#[allow(dead_code)]
+mod output;
+mod publish;
 mod rollout;
+#[allow(dead_code)]
+mod time;
 
 use std::process::ExitCode;
 
@@ -24,6 +30,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Publish(publish::Args),
     /// Run the Kubernetes controller, in a pod or on a kubeconfig
     Operator(operator::Args),
     /// Follow, promote, abort or retry a PulseSubscription's rollout
@@ -35,6 +42,7 @@ enum Command {
 impl Command {
     async fn run(self) -> Result<(), Failure> {
         match self {
+            Self::Publish(args) => args.run().await,
             Self::Operator(args) => operator::run(args).await,
             Self::Rollout(args) => Ok(rollout::run(args).await?),
             Self::Crd => crd::run(),
@@ -47,8 +55,9 @@ pub async fn main() -> ExitCode {
     logging.start();
     match command.run().await {
         Ok(()) => ExitCode::SUCCESS,
+        Err(failure) if failure.is::<output::ClosedPipe>() => ExitCode::SUCCESS,
         Err(failure) => {
-            eprintln!("error: {failure}");
+            output::remark(format_args!("error: {failure}"));
             ExitCode::FAILURE
         }
     }
