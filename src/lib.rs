@@ -1,5 +1,6 @@
 //! Durable pub/sub on MongoDB.
 
+pub mod admin;
 #[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod cli;

@@ -4,6 +4,7 @@
 //! cancel-safe, so neither are these: await them to the end, or spawn them.
 
 mod activity;
+mod attempts;
 mod backlog;
 mod claims;
 mod cleanup;
@@ -12,6 +13,7 @@ mod connection;
 mod deliveries;
 mod error;
 mod events;
+mod history;
 mod indexes;
 mod lease;
 mod outcomes;
@@ -23,6 +25,7 @@ mod subscriptions;
 
 use std::sync::Arc;
 
+pub use attempts::{AttemptError, AttemptRecord, AttemptStatus, LockState};
 pub use backlog::{BACKLOG_COUNT_LIMIT, Backlog};
 use bson::{DateTime, Document};
 pub(crate) use claims::{Lock, Pick};
@@ -31,6 +34,7 @@ pub use deliveries::DeliveryStatus;
 pub(crate) use deliveries::{Fence, NewDelivery, OpenDelivery};
 pub use error::{Error, Result};
 pub(crate) use events::{Loaded, StoredEvent};
+pub use history::{HISTORY_BUDGET, HistoryPage, HistoryQuery};
 pub use indexes::{IndexReport, IndexSet, IndexState};
 pub use lease::LEASE_DURATION;
 use mongodb::{Client, Collection, Database};

@@ -17,7 +17,7 @@ use crate::model::{EventId, Failure, LockToken, SubscriptionKey, new_uuid};
 /// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
 pub(super) const EXPIRY_HELD: DateTime = DateTime::from_millis(253_402_214_400_000);
 
-const LOCK_FIELDS: [&str; 6] =
+pub(super) const LOCK_FIELDS: [&str; 6] =
     ["startedAt", "lockOwner", "lockToken", "lockedAt", "lockedUntil", "heartbeatAt"];
 const OPEN_FIELDS: [&str; 5] =
     ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "suspectSince"];
