@@ -3,6 +3,8 @@
 mod crd;
 mod database;
 mod logging;
+#[allow(dead_code)]
+mod manifests;
 mod operator;
 #[allow(dead_code)]
 mod output;
@@ -10,6 +12,7 @@ mod publish;
 mod rollout;
 #[allow(dead_code)]
 mod time;
+mod validate;
 
 use std::process::ExitCode;
 
@@ -31,6 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Publish(publish::Args),
+    Validate(validate::Args),
     /// Run the Kubernetes controller, in a pod or on a kubeconfig
     Operator(operator::Args),
     /// Follow, promote, abort or retry a PulseSubscription's rollout
@@ -43,6 +47,7 @@ impl Command {
     async fn run(self) -> Result<(), Failure> {
         match self {
             Self::Publish(args) => args.run().await,
+            Self::Validate(args) => args.run(),
             Self::Operator(args) => operator::run(args).await,
             Self::Rollout(args) => Ok(rollout::run(args).await?),
             Self::Crd => crd::run(),
