@@ -184,8 +184,10 @@ spec:
                 default: 2.0
                 description: How many times longer each further retry waits. A stored setting.
                 format: double
-                minimum: 1
                 type: number
+                x-kubernetes-validations:
+                - rule: self > 0.0
+                  message: must be more than 0
               retryDelayMs:
                 default: 1000
                 description: The wait before the first retry. A stored setting.

@@ -7,7 +7,7 @@
 - {spec: {orderingKey: data.customer.id, ordered: false}}
 - {spec: {orderingKey: headers.tenant}}
 - {spec: {ordered: true, batchSize: 10}}
-- {spec: {retryDelayMs: 250.0, retryBackoffMultiplier: 1.5, historyRetentionMs: 0}}
+- {spec: {retryDelayMs: 250.0, retryBackoffMultiplier: 0.5, historyRetentionMs: 0}}
 - {spec: {workers: {replicas: 0, resources: {limits: {cpu: 0.5}}, podTemplate: {spec: {nodeName: a}}}}}
 - {spec: {sink: {url: "https://a:8443/x?y=@z", headers: [{name: A, value: b}, {name: C, secretRef: {name: d, key: e}}]}}}
 - {spec: {maxRetrys: 3}, refused: maxRetrys}
@@ -19,7 +19,7 @@
 - {spec: {configVersion: 1.5}, refused: spec.configVersion}
 - {spec: {configVersion: "2"}, refused: spec.configVersion}
 - {spec: {offsetReset: newest}, refused: spec.offsetReset}
-- {spec: {retryBackoffMultiplier: 0.5}, refused: spec.retryBackoffMultiplier}
+- {spec: {retryBackoffMultiplier: 0}, refused: spec.retryBackoffMultiplier}
 - {spec: {maxConcurrency: 0}, refused: spec.maxConcurrency}
 - {spec: {batchSize: 0}, refused: spec.batchSize}
 - {spec: {delivery: at-most-once, maxRetries: 2}, refused: at-most-once never retries}

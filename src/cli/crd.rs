@@ -1,9 +1,7 @@
 //! `pulse crd`
 
-use std::io::Write;
-
-use super::Failure;
+use super::{Failure, output::print};
 
 pub fn run() -> Result<(), Failure> {
-    Ok(std::io::stdout().write_all(crate::crd::definition_yaml()?.as_bytes())?)
+    print(crate::crd::definition_yaml()?.trim_end())
 }

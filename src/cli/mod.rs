@@ -49,7 +49,7 @@ impl Command {
             Self::Publish(args) => args.run().await,
             Self::Validate(args) => args.run(),
             Self::Operator(args) => operator::run(args).await,
-            Self::Rollout(args) => Ok(rollout::run(args).await?),
+            Self::Rollout(args) => rollout::run(args).await,
             Self::Crd => crd::run(),
         }
     }

@@ -6,6 +6,8 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::json;
 
+use super::Failure;
+use super::output::{print, printable};
 use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
 
 #[derive(Debug, clap::Args)]
@@ -47,20 +49,11 @@ enum Command {
     },
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("cannot use the Kubernetes API: {0}")]
-    Kubernetes(String),
-    #[error("{0}")]
-    Rollout(String),
-}
-
-impl From<kube::Error> for Error {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) => Self::Kubernetes(status.message),
-            other => Self::Kubernetes(other.to_string()),
-        }
+/// The library's own text for a refusal repeats the server's whole answer.
+fn explain(error: kube::Error) -> Failure {
+    match error {
+        kube::Error::Api(status) => status.message.into(),
+        other => format!("cannot use the Kubernetes API: {other}").into(),
     }
 }
 
@@ -68,8 +61,8 @@ impl From<kube::Error> for Error {
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(500);
 
-pub async fn run(args: Args) -> Result<(), Error> {
-    let client = Client::try_default().await?;
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let client = Client::try_default().await.map_err(explain)?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let api = Api::namespaced(client, &namespace);
     let (name, annotation, allowed): (_, _, fn(&RolloutStatus) -> bool) = match args.command {
@@ -78,7 +71,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
                 timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
             let followed = tokio::time::timeout(limit, follow(&api, &name, !no_wait)).await;
             return followed.unwrap_or_else(|_| {
-                Err(Error::Rollout(format!("the rollout of {name} has not ended in time")))
+                Err(format!("the rollout of {name} has not ended in time").into())
             });
         }
         Command::Promote { name } => (name, crd::PROMOTE, |rollout| rollout.phase == Phase::Canary),
@@ -89,14 +82,13 @@ pub async fn run(args: Args) -> Result<(), Error> {
     };
     let requested =
         tokio::time::timeout(OPERATOR_PATIENCE, request(&api, &name, annotation, allowed)).await;
-    requested.unwrap_or_else(|_| {
-        Err(Error::Rollout(format!("the operator has not seen {name}; is it running?")))
-    })
+    requested
+        .unwrap_or_else(|_| Err(format!("the operator has not seen {name}; is it running?").into()))
 }
 
 /// The status, if it describes the latest spec and has answered every abort and retry.
-async fn current(api: &Api<PulseSubscription>, name: &str) -> Result<Option<Status>, Error> {
-    let resource = api.get(name).await?;
+async fn current(api: &Api<PulseSubscription>, name: &str) -> Result<Option<Status>, Failure> {
+    let resource = api.get(name).await.map_err(explain)?;
     let (asked, observed) = (resource.requests(), resource.is_observed());
     Ok(resource.status.filter(|status| {
         let handled = status.handled.clone().unwrap_or_default();
@@ -113,7 +105,7 @@ async fn request(
     name: &str,
     annotation: &str,
     allowed: fn(&RolloutStatus) -> bool,
-) -> Result<(), Error> {
+) -> Result<(), Failure> {
     let status = loop {
         match current(api, name).await? {
             Some(status) => break status,
@@ -122,26 +114,25 @@ async fn request(
     };
     let verb = annotation.rsplit('/').next().unwrap_or_default();
     let Some(rollout) = status.rollout.as_ref().filter(|rollout| allowed(rollout)) else {
-        return Err(Error::Rollout(format!("{name} has nothing to {verb}. {}", describe(&status))));
+        return Err(format!("{name} has nothing to {verb}. {}", describe(&status)).into());
     };
     // Each value acts once, so the time makes this one new.
     let value = format!("{}/{}", rollout.revision, jiff::Timestamp::now());
     let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation: value}}}));
-    api.patch(name, &PatchParams::default(), &patch).await?;
-    println!("Asked the operator to {verb} revision {} of {name}.", rollout.revision);
-    Ok(())
+    api.patch(name, &PatchParams::default(), &patch).await.map_err(explain)?;
+    print(format!("Asked the operator to {verb} revision {} of {name}.", rollout.revision))
 }
 
-async fn follow(api: &Api<PulseSubscription>, name: &str, wait: bool) -> Result<(), Error> {
+async fn follow(api: &Api<PulseSubscription>, name: &str, wait: bool) -> Result<(), Failure> {
     let mut last = String::new();
     loop {
         let status = current(api, name).await?;
         let line = status.as_ref().map_or("Waiting for the operator".into(), describe);
         if status.as_ref().is_some_and(|status| status.is("Stalled")) {
-            return Err(Error::Rollout(line));
+            return Err(line.into());
         }
         if line != last {
-            println!("{line}");
+            print(&line)?;
             last = line;
         }
         let complete = |status: Status| {
@@ -176,5 +167,5 @@ fn describe(status: &Status) -> String {
         }
     }
     // A message may quote a sink's answer, which must not drive the terminal.
-    line.replace(char::is_control, " ")
+    printable(&line)
 }

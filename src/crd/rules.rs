@@ -62,6 +62,12 @@ pub(super) fn all() -> Vec<Rule> {
             Some(|spec| spec.ordering_key.is_none() || spec.batch_size.is_none()),
         ),
         rule(
+            "spec.retryBackoffMultiplier",
+            "self > 0.0",
+            "must be more than 0",
+            Some(|spec| spec.retry_backoff_multiplier > 0.0),
+        ),
+        rule(
             "spec.sink.headers",
             "self.all(header, has(header.value) != has(header.secretRef))",
             "each header needs either value or secretRef",

@@ -59,7 +59,6 @@ pub struct PulseSubscriptionSpec {
     pub retry_delay_ms: u64,
     /// How many times longer each further retry waits. A stored setting.
     #[serde(default = "doubling")]
-    #[schemars(range(min = 1))]
     pub retry_backoff_multiplier: f64,
     /// Deliver one event at a time, in order, across all replicas. If absent, the stored value stays; a new subscription is unordered. A stored setting.
     #[serde(skip_serializing_if = "Option::is_none")]

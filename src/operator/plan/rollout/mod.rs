@@ -8,9 +8,10 @@
 //! A pass either records a new phase or carries out the recorded one, never both. So whatever has been
 //! done to a pod or to MongoDB was written in the status first, and the operator can die anywhere.
 
+mod phases;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::canary::{self, Verdict};
 use super::requests::{Asked, consume_requests};
 use super::{
     Database, Document, Fleet, Indexes, Next, Observation, Plan, Problem, Template, Turn, Versions,
@@ -237,120 +238,6 @@ impl Rollout<'_> {
     fn abort(&mut self, reason: &str, cause: &str) -> Option<Work> {
         abort(self.seen, &mut self.state, reason, cause);
         None
-    }
-
-    /// Starts the deadline's clock if it was stopped, and tells whether it has run out.
-    fn overdue(&mut self) -> bool {
-        let start = self.state.progressing_since.get_or_insert(Time(self.seen.now)).0;
-        self.seen.passed(start, self.seen.resource.spec.rollout.progress_deadline_seconds)
-    }
-
-    fn try_canary(&mut self, stable: Fleet) -> Option<Work> {
-        if !self.wants_canary() {
-            return self.restart();
-        }
-        let figures = canary::measure(self.seen, self.database, self.state.canary.take());
-        let verdict =
-            canary::judge(self.seen, self.database, self.document, &figures, self.asked.promote);
-        let figures = self.state.canary.insert(figures);
-        let (reason, message) = match verdict {
-            Verdict::Promote(why) => {
-                figures.promotion = Some(why);
-                return self.enter(Phase::Rolling);
-            }
-            Verdict::Abort(reason, cause) => return self.abort(reason, &cause),
-            Verdict::Blocked(_, cause) if self.overdue() => {
-                return self.abort(
-                    "ProgressDeadlineExceeded",
-                    &format!("The progress deadline passed. {cause}"),
-                );
-            }
-            Verdict::Blocked(reason, message) => (reason, message),
-            Verdict::Analysing(message) => ("Analysing", message),
-            Verdict::AwaitPerson(message) => {
-                self.state.progressing_since = None;
-                ("AwaitingPromotion", message)
-            }
-        };
-        (self.state.reason, self.state.message) = (reason.into(), message);
-        Some(Work {
-            stable,
-            canary: Fleet::Run { template: Template::Target, replicas: 1 },
-            commit: false,
-        })
-    }
-
-    fn drain(&mut self) -> Option<Work> {
-        if self.seen.resource.spec.rollout.strategy != Strategy::Drain {
-            return self.restart();
-        }
-        if self.seen.workers.all_stopped() && !self.database.in_flight {
-            self.state.drained = true;
-            return self.enter(if self.pending { Phase::Committing } else { Phase::Rolling });
-        }
-        if self.overdue() {
-            let cause = "The progress deadline passed with deliveries still in flight; is a Node consumer running?";
-            return self.abort("ProgressDeadlineExceeded", cause);
-        }
-        Work::on(Fleet::Shrink(0))
-    }
-
-    fn roll(&mut self) -> Option<Work> {
-        let Observation { workers, target, .. } = self.seen;
-        let declared = self.seen.resource.spec.workers.replicas;
-        let stable = workers.stable.clone().unwrap_or_default();
-        let full =
-            [stable.wanted, stable.updated, stable.ready].iter().all(|count| *count == declared);
-        if full && stable.observed && workers.all_on(&target.id) && workers.refusal.is_none() {
-            self.state.stable_revision = Some(target.id.clone());
-            self.state.stable_spec_hash = Some(target.spec_hash.clone());
-            self.state.stable_template = Some(target.template.clone());
-            return self.go_on();
-        }
-
-        self.explain(Phase::Rolling);
-        let trouble = workers.trouble(&target.id, false);
-        let failed = self.overdue() || trouble.as_ref().is_some_and(|trouble| trouble.fatal);
-        let waiting = match (trouble, workers.pods.iter().find(|pod| pod.revision != target.id)) {
-            (Some(trouble), _) => Some(trouble.message),
-            (None, Some(old)) if failed && full => {
-                Some(format!("Pod {} of an older revision has not stopped", old.name))
-            }
-            (None, _) => {
-                failed.then(|| "They did not become ready within the progress deadline".into())
-            }
-        };
-        if let Some(cause) = waiting {
-            self.state.message =
-                format!("The workers of revision {} do not run. {cause}", target.id);
-        }
-        if failed {
-            self.state.reason = FAILED.into();
-            self.state.message += ". Nothing was committed; mend the cause or revert the spec";
-        }
-        // A first install tries one pod before the rest.
-        let unproven =
-            self.state.stable_revision.is_none() && stable.ready == 0 && stable.wanted <= 1;
-        Work::on(Fleet::Run {
-            template: Template::Target,
-            replicas: if unproven { declared.min(1) } else { declared },
-        })
-    }
-
-    fn commit(&mut self) -> Option<Work> {
-        let drained = self.state.drained;
-        if !self.pending && drained {
-            return self.enter(Phase::Rolling);
-        }
-        let safe = if drained {
-            self.seen.workers.all_stopped()
-        } else {
-            self.route() == Phase::Committing
-        };
-        if !self.pending || !safe {
-            return self.go_on();
-        }
-        Some(Work { stable: Fleet::Untouched, canary: Fleet::Untouched, commit: true })
     }
 }
 
