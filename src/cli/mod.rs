@@ -3,7 +3,6 @@
 mod crd;
 mod database;
 mod logging;
-#[allow(dead_code)]
 mod manifests;
 mod operator;
 #[allow(dead_code)]
@@ -13,6 +12,7 @@ mod rollout;
 #[allow(dead_code)]
 mod time;
 mod validate;
+mod worker;
 
 use std::process::ExitCode;
 
@@ -33,6 +33,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Worker(worker::Args),
     Publish(publish::Args),
     Validate(validate::Args),
     /// Run the Kubernetes controller, in a pod or on a kubeconfig
@@ -46,6 +47,7 @@ enum Command {
 impl Command {
     async fn run(self) -> Result<(), Failure> {
         match self {
+            Self::Worker(args) => args.run().await,
             Self::Publish(args) => args.run().await,
             Self::Validate(args) => args.run(),
             Self::Operator(args) => operator::run(args).await,

@@ -53,12 +53,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         identity: args.identity.unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
         lease_namespace: args.lease_namespace,
     };
-    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
-    let shutdown = async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = tokio::signal::ctrl_c() => {}
-        }
-    };
+    let shutdown = crate::worker::shutdown_signal();
     Ok(operator::run(kube::Client::try_default().await?, options, args.listen, shutdown).await?)
 }

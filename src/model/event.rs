@@ -1,6 +1,6 @@
 //! Events, before and after they are stored.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use bson::{Bson, DateTime, RawBson, RawBsonRef, rawdoc};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -9,6 +9,8 @@ use super::{EventId, Invalid, json};
 
 /// MongoDB's 16 MiB, less room for the command around the document.
 pub const MAX_EVENT_BYTES: usize = 16 * 1024 * 1024 - 16 * 1024;
+
+pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 pub type Headers = BTreeMap<String, String>;
 

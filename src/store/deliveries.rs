@@ -12,7 +12,7 @@ use mongodb::{
 };
 
 use super::{
-    Lock, Result, Store,
+    Lock, Result, Store, StoredEvent,
     error::DUPLICATE_KEY,
     indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT},
     lease::held_by,
@@ -119,6 +119,23 @@ pub(crate) struct NewDelivery {
 }
 
 impl NewDelivery {
+    /// A pending delivery of one event, or a batch of these. `None` if there are none.
+    pub fn of(events: &[StoredEvent], batch: bool, due: DateTime) -> Option<Self> {
+        let last = events.last()?;
+        let ids = || events.iter().map(|event| event.position.event_id.clone()).collect();
+        let delivery = OpenDelivery {
+            position: last.position.clone(),
+            members: batch.then(ids),
+            attempt: 0,
+            next_attempt_at: due,
+            lock: None,
+            head_key: None,
+            suspect_since: None,
+            canary_token: None,
+        };
+        Some(Self { delivery, event_created_at: last.created_at, claimed: false })
+    }
+
     fn encode(&self, key: &SubscriptionKey, lock: &Lock) -> RawDocumentBuf {
         let Self { delivery, event_created_at, claimed } = self;
         let status = if *claimed { DeliveryStatus::Processing } else { DeliveryStatus::Pending };

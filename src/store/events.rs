@@ -3,20 +3,20 @@
 
 use std::collections::HashMap;
 
-use bson::{DateTime, Document, RawBson, RawBsonRef, RawDocument, doc};
+use bson::{Bson, DateTime, Document, RawBson, RawBsonRef, RawDocument, doc, oid::ObjectId};
 use mongodb::{Cursor, options::ReadConcern};
 
 use super::{
     Result, Store,
     indexes::{BY_ID, EVENTS_BY_POSITION},
-    query::{PositionFields, any_of, collect, event_id, field, merged, text},
+    query::{PositionFields, collect, event_id, field, merged, text},
 };
 use crate::model::{Event, EventId, HeadKey, OrderingKey, Position};
 
 pub(super) const EVENT_POSITION: PositionFields = PositionFields("sequence", "_id");
 
 /// A read of whole events stops once it holds this much.
-const READ_BUDGET_BYTES: usize = 8 << 20;
+pub(crate) const READ_BUDGET_BYTES: usize = 8 << 20;
 
 /// An event as discovery and claims read it.
 #[derive(Debug)]
@@ -153,7 +153,10 @@ impl Store {
     }
 
     fn find_events_by_id(&self, ids: &[&EventId]) -> mongodb::action::Find<'_, Document> {
-        let filter = doc! {"_id": any_of(ids.iter().copied())};
+        // A driver gives an ObjectId to an event inserted without an id. We know it by its hex.
+        let objects = ids.iter().filter_map(|id| ObjectId::parse_str(id.as_str()).ok());
+        let stored = ids.iter().map(|id| id.as_str().into()).chain(objects.map(Bson::from));
+        let filter = doc! {"_id": {"$in": stored.collect::<Bson>()}};
         self.events.find(filter).hint(BY_ID.hint()).batch_size(ids.len() as u32 + 1)
     }
 

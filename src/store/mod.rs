@@ -33,7 +33,7 @@ pub use connection::{Connection, DEFAULT_PREFIX, TlsFiles};
 pub use deliveries::DeliveryStatus;
 pub(crate) use deliveries::{Fence, NewDelivery, OpenDelivery};
 pub use error::{Error, Result};
-pub(crate) use events::{Loaded, StoredEvent};
+pub(crate) use events::{READ_BUDGET_BYTES, StoredEvent};
 pub use history::{HISTORY_BUDGET, HistoryPage, HistoryQuery};
 pub use indexes::{IndexReport, IndexSet, IndexState};
 pub use lease::LEASE_DURATION;

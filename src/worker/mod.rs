@@ -1,10 +1,16 @@
 //! The worker process: its configuration, health and metrics.
 
 mod config;
+mod health;
+mod metrics;
+mod process;
 mod secrets;
+mod supervisor;
 
 pub use config::{
     CONFIG_ENV, CONFIG_VERSION, HEALTH_PORT, HeaderSource, MongoConfig, SECRETS_DIR, SecretKey,
     SinkConfig, WorkerConfig,
 };
+pub use process::{Worker, WorkerError, serve, shutdown_signal};
 pub use secrets::Secrets;
+pub use supervisor::Assignment;

@@ -1,0 +1,100 @@
+//! Reaping and cleanup, outside the hot loop.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::sleep;
+
+use super::Term;
+use crate::{
+    model::{Failure, Position},
+    runtime::{completer, shared::Shared},
+    store::{Completion, IndexSet, OpenDelivery, Outcome, Result},
+};
+
+const REAP_BATCH: usize = 256;
+/// Other workers may use shorter locks than ours, so deadlines are looked for this often at least.
+const LONGEST_REAP_WAIT: Duration = Duration::from_secs(10);
+
+pub(super) async fn reap(term: Arc<Term>) {
+    let mut wait = Duration::ZERO;
+    while term.wait(sleep(wait)).await {
+        wait = term.or_pause("reaping", reap_once(&term.shared).await);
+    }
+}
+
+/// Ends expired locks, and returns the time until the next could expire.
+async fn reap_once(shared: &Shared) -> Result<Duration> {
+    let Shared { store, key, .. } = shared;
+    let locked = store.find_earliest_locks(key, REAP_BATCH).await?;
+    let now = store.now();
+    let mut wait = shared.tuning().lock_timeout.min(LONGEST_REAP_WAIT);
+    let mut lost = Vec::new();
+    for delivery in &locked {
+        match &delivery.lock {
+            Some((token, until)) if *until <= now => {
+                let outcome = outcome_of_lost(
+                    shared,
+                    delivery,
+                    delivery.canary_token.as_ref() == Some(token),
+                );
+                let completion = Completion::new(delivery.id().clone(), token.clone(), outcome);
+                lost.push(Completion { reaping: true, ..completion });
+            }
+            Some((_, until)) => wait = wait.min(until.saturating_duration_since(now)),
+            None => {}
+        }
+    }
+    if !lost.is_empty() {
+        tracing::warn!(subscription = %key, count = lost.len(), "reaping expired locks");
+        store.complete(key, &lost, shared.tuning().history_retention).await?;
+        let dead = lost.iter().filter(|it| matches!(it.outcome, Outcome::DeadLetter(_))).count();
+        shared.stats.dead_letters.inc_by(dead as u64);
+        completer::announce(shared, &lost);
+    }
+    Ok(if lost.len() == REAP_BATCH { Duration::ZERO } else { wait })
+}
+
+/// An expired lock is a failed attempt, except that a canary's costs nothing.
+fn outcome_of_lost(shared: &Shared, delivery: &OpenDelivery, by_canary: bool) -> Outcome {
+    let (failure, settings) = (Failure::worker_lost(), &shared.subscription().settings);
+    let refund = by_canary && !settings.at_most_once();
+    let delay =
+        if refund { Some(Duration::ZERO) } else { settings.retry.delay_after(delivery.attempt) };
+    match delay {
+        Some(delay) => {
+            let at = shared.store.now().saturating_add_duration(delay);
+            Outcome::Retry { failure, at, refund, suspect_since: None }
+        }
+        None => Outcome::DeadLetter(failure),
+    }
+}
+
+pub(super) async fn clean(term: Arc<Term>) {
+    let shared = &term.shared;
+    while term.wait(sleep(shared.tuning().cleanup_interval)).await {
+        if let Err(error) = clean_once(&term).await {
+            shared.log_failure("cleanup", &error);
+        }
+    }
+}
+
+async fn clean_once(term: &Term) -> Result<()> {
+    let Shared { store, key, options, flags, .. } = &*term.shared;
+    let subscription = term.shared.subscription();
+    if flags.query_failed.set(false) {
+        // A dropped index fails every query that names it.
+        store.create_indexes(IndexSet::for_settings(&subscription.settings)).await?;
+    }
+    // The stored mark, which never passes the stored cursor.
+    let (settled, retention) = (&subscription.settled, options.tuning.history_retention);
+    let mut after = Some(Position::start());
+    while let Some(from) = after.filter(|_| term.is_certain() && !term.ended.is_cancelled()) {
+        // Subscriptions take turns, a batch each.
+        let _turn = options.pool.cleanup.lock().await;
+        after = store.delete_successes(key, &from, settled, retention.is_some()).await?;
+    }
+    match retention {
+        Some(retention) => store.release_held_expiries(key, settled, retention).await,
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,133 @@
+//! Runs subscriptions until the process is told to stop.
+
+use std::{io, net::SocketAddr, num::NonZeroU32, path::Path, sync::Arc};
+
+use futures::future::join_all;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    CONFIG_ENV, HEALTH_PORT, SECRETS_DIR, WorkerConfig, health,
+    supervisor::{Assignment, Context, Supervisor},
+};
+use crate::{
+    model::{Invalid, SubscriptionKey},
+    runtime::{Handler, Pool},
+    store::Error,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum WorkerError {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+    #[error("{0}: {1}")]
+    Start(SubscriptionKey, Error),
+}
+
+/// A worker process.
+#[derive(Default)]
+pub struct Worker {
+    pub assignments: Vec<Assignment>,
+    /// Takes the place of the sinks.
+    pub handler: Option<Arc<dyn Handler>>,
+    /// Caps the calls in flight over all subscriptions.
+    pub worker_count: Option<NonZeroU32>,
+    /// Where to serve `/healthz`, `/readyz` and `/metrics`.
+    pub listen: Option<SocketAddr>,
+    /// Fail if no subscription can start, rather than wait for the cause to be mended.
+    pub fail_fast: bool,
+}
+
+impl Worker {
+    /// The worker that the operator asked this pod to be.
+    pub fn in_pod() -> Result<Self, Invalid> {
+        let json = std::env::var(CONFIG_ENV).map_err(|_| {
+            Invalid::new(
+                CONFIG_ENV,
+                "is not set; outside the operator's pods, give manifests with -f",
+            )
+        })?;
+        let config = WorkerConfig::from_json(&json)?;
+        config.validate()?;
+        let secrets_dir = Some(Path::new(SECRETS_DIR).into());
+        let assignment = Assignment {
+            config,
+            declared: None,
+            paused: false,
+            secrets: Default::default(),
+            secrets_dir,
+        };
+        Ok(Self {
+            assignments: vec![assignment],
+            listen: Some(([0, 0, 0, 0], HEALTH_PORT).into()),
+            ..Self::default()
+        })
+    }
+
+    /// A subscription that cannot start is tried again and again, and holds up no other. After
+    /// `shutdown`, calls in flight finish and their outcomes are stored.
+    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), WorkerError> {
+        let stopping = CancellationToken::new();
+        let context =
+            Arc::new(Context::new(self.handler, Pool::new(self.worker_count), stopping.clone()));
+        let supervise = |assignment| Arc::new(Supervisor::new(assignment, context.clone()));
+        let supervisors: Arc<[_]> = self.assignments.into_iter().map(supervise).collect();
+        let stopped = CancellationToken::new();
+        let _stop_serving = stopped.clone().drop_guard();
+        if let Some(address) = self.listen {
+            let bound = TcpListener::bind(address).await;
+            let listener = bound.map_err(|error| WorkerError::Listen(address, error))?;
+            tokio::spawn(health::serve(listener, supervisors.clone(), stopped));
+        }
+        let running: Vec<_> = supervisors.iter().map(|it| tokio::spawn(it.clone().run())).collect();
+        let none_started = async {
+            let failures = join_all(supervisors.iter().map(|it| it.first_failure())).await;
+            failures.into_iter().collect::<Option<Vec<_>>>()?.into_iter().next()
+        };
+        let result = tokio::select! {
+            () = shutdown => Ok(()),
+            Some((key, error)) = none_started, if self.fail_fast => Err(WorkerError::Start(key, error)),
+        };
+        stopping.cancel();
+        join_all(running).await;
+        result
+    }
+}
+
+/// Runs a Rust handler as a subscription's `workers.image`, until SIGTERM. The operator's
+/// configuration says what to consume, and its rollouts and canaries work as they do for a sink.
+///
+/// ```no_run
+/// use pulse::Received;
+///
+/// #[tokio::main]
+/// async fn main() -> Result<(), pulse::worker::WorkerError> {
+///     pulse::worker::serve(pulse::handler(None, async |order: Received<serde_json::Value>| {
+///         println!("{}", order.data);
+///         Ok(())
+///     }))
+///     .await
+/// }
+/// ```
+pub async fn serve(handler: Arc<dyn Handler>) -> Result<(), WorkerError> {
+    Worker { handler: Some(handler), ..Worker::in_pod()? }.run(shutdown_signal()).await
+}
+
+/// Resolves on SIGTERM or Ctrl-C. It listens from the moment that it is called.
+pub fn shutdown_signal() -> impl Future<Output = ()> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let kinds = [SignalKind::terminate(), SignalKind::interrupt()];
+    let [terminate, interrupt] = kinds.map(|kind| {
+        let listener = signal(kind);
+        async { listener.ok()?.recv().await }
+    });
+    async {
+        tokio::select! {
+            Some(()) = terminate => {}
+            Some(()) = interrupt => {}
+            else => std::future::pending().await,
+        }
+    }
+}

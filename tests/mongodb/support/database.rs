@@ -1,0 +1,144 @@
+use std::ops::Range;
+
+use bson::{Document, doc};
+use futures::TryStreamExt;
+use mongodb::{Client, ClientSession, Collection, Database};
+use pulse::{
+    EventId, Listener, NewEvent, Options, Pulse,
+    model::SubscriptionKey,
+    store::{BACKLOG_COUNT_LIMIT, Backlog, Connection, Store, Subscription},
+};
+
+use super::{Inbox, Numbered, TOPIC, until_equal};
+
+pub const GROUP: &str = "billing";
+
+/// A database of one test's own.
+pub struct TestDb {
+    /// Names the database.
+    pub uri: String,
+    pub db: Database,
+    pub store: Store,
+    publisher: tokio::sync::OnceCell<Pulse>,
+}
+
+impl TestDb {
+    /// On the server that all tests share.
+    pub async fn new() -> Self {
+        let uri = std::env::var("PULSE_TEST_MONGODB_URI");
+        Self::on(&uri.expect("run these through `make test-mongodb`")).await
+    }
+
+    /// `server` has the form `mongodb://HOSTS/?OPTIONS`.
+    pub async fn on(server: &str) -> Self {
+        let name = format!("test_{}", uuid::Uuid::now_v7().simple());
+        // The name lets a fail point pick out this test's connections.
+        let uri = server.replacen("/?", &format!("/{name}?appName={name}&"), 1);
+        let db = Client::with_uri_str(server).await.unwrap().database(&name);
+        let store = Store::open(db.client().clone(), &name, "orionjs.pulse").await.unwrap();
+        Self { uri, db, store, publisher: Default::default() }
+    }
+
+    pub fn connection(&self) -> Connection {
+        Connection::new(&self.uri)
+    }
+
+    /// A new client of the group [`GROUP`]: one replica.
+    pub async fn pulse(&self) -> Pulse {
+        Pulse::connect(Options::new(&self.uri, GROUP)).await.unwrap()
+    }
+
+    pub async fn publisher(&self) -> &Pulse {
+        let connect = async || Pulse::connect(Options::new(&self.uri, "shop")).await.unwrap();
+        self.publisher.get_or_init(connect).await
+    }
+
+    /// Publishes `{"n": N}` to [`TOPIC`] for each number, in order.
+    pub async fn publish(&self, numbers: Range<u32>) -> Vec<EventId> {
+        self.publish_to(TOPIC, numbers).await
+    }
+
+    pub async fn publish_to(&self, topic: &str, numbers: Range<u32>) -> Vec<EventId> {
+        let events = numbers.map(|n| NewEvent::new(topic, &Numbered { n }).unwrap());
+        self.publisher().await.publish_many(events).await.unwrap()
+    }
+
+    /// Stamps an event in a transaction that is left open.
+    pub async fn begin_publish(&self, n: u32) -> ClientSession {
+        let pulse = self.publisher().await;
+        let mut session = pulse.client().start_session().await.unwrap();
+        session.start_transaction().await.unwrap();
+        let event = NewEvent::new(TOPIC, &Numbered { n }).unwrap();
+        pulse.publish_in(&mut session, [event]).await.unwrap();
+        session
+    }
+
+    /// `events`, `subscriptions`, `deliveries`, `workers` or `history`.
+    pub fn collection(&self, suffix: &str) -> Collection<Document> {
+        self.db.collection(&format!("orionjs.pulse.{suffix}"))
+    }
+
+    pub async fn find(&self, suffix: &str, filter: Document) -> Vec<Document> {
+        self.collection(suffix).find(filter).await.unwrap().try_collect().await.unwrap()
+    }
+
+    pub async fn count(&self, suffix: &str, filter: Document) -> u64 {
+        self.collection(suffix).count_documents(filter).await.unwrap()
+    }
+
+    pub async fn delivery(&self, event: &EventId) -> Document {
+        self.find("deliveries", doc! {"eventId": event}).await.pop().expect("no delivery")
+    }
+
+    /// Waits until exactly this many deliveries have the status, such as `v2-success`.
+    pub async fn wait_status(&self, status: &str, count: u64) {
+        until_equal(status, count, async || self.count("deliveries", doc! {"status": status}).await)
+            .await
+    }
+
+    pub fn key(&self) -> SubscriptionKey {
+        SubscriptionKey::new(GROUP, TOPIC)
+    }
+
+    pub async fn subscription(&self) -> Subscription {
+        self.store.subscription(&self.key()).await.unwrap().expect("no subscription")
+    }
+
+    pub async fn backlog(&self) -> Backlog {
+        self.store.backlog(&self.subscription().await, BACKLOG_COUNT_LIMIT).await.unwrap()
+    }
+
+    /// Waits until the stored cursor is at this event.
+    pub async fn wait_cursor(&self, event: &EventId) {
+        until_equal("the cursor", event.clone(), async || self.subscription().await.cursor.event_id)
+            .await
+    }
+
+    /// Leaves pending deliveries up to this event, and no worker.
+    pub async fn discover_only(&self, listener: Listener, through: &EventId) {
+        let pulse = self.pulse().await;
+        Inbox::default().accept_all(&pulse, Listener { paused: true, ..listener }).await;
+        self.wait_cursor(through).await;
+        pulse.close().await;
+    }
+
+    /// The `pulse` command, pointed at this database.
+    pub fn command(&self, args: &[&str]) -> tokio::process::Command {
+        let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_pulse"));
+        command.args(args).env("PULSE_MONGODB_URI", &self.uri).kill_on_drop(true);
+        command
+    }
+}
+
+/// Each collection and index keeps a file open in the server.
+impl Drop for TestDb {
+    fn drop(&mut self) {
+        let (uri, name) =
+            (format!("{}&serverSelectionTimeoutMS=500", self.uri), self.db.name().to_owned());
+        let drop_database =
+            async move { Client::with_uri_str(uri).await?.database(&name).drop().await };
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::spawn(move || runtime().block_on(drop_database).ok());
+    }
+}

@@ -1,0 +1,46 @@
+mod database;
+mod inbox;
+mod servers;
+mod sink;
+#[path = "../../../e2e/support/wait.rs"]
+mod wait;
+mod worker;
+
+use std::time::Duration;
+
+pub use database::{GROUP, TestDb};
+pub use inbox::{Inbox, Numbered};
+use pulse::Listener;
+#[allow(unused_imports)]
+pub use servers::Servers;
+#[allow(unused_imports)]
+pub use sink::{Request, Sink};
+pub use wait::eventually;
+#[allow(unused_imports)]
+pub use worker::WorkerProcess;
+
+pub const TOPIC: &str = "orders";
+
+/// A listener from the earliest event, with short waits.
+pub fn quick() -> Listener {
+    quick_on(TOPIC)
+}
+
+pub fn quick_on(topic: &str) -> Listener {
+    let mut listener = Listener::new(topic).from_earliest().retry_delay(Duration::from_millis(10));
+    listener.tuning.poll_interval = Duration::from_millis(50);
+    listener
+}
+
+/// Waits until `read` gives `expected`.
+pub async fn until_equal<T: PartialEq + std::fmt::Debug>(
+    what: &str,
+    expected: T,
+    mut read: impl AsyncFnMut() -> T,
+) {
+    eventually(&format!("{what} to be {expected:?}"), async || {
+        let seen = read().await;
+        if seen == expected { Ok(()) } else { Err(format!("{seen:?}")) }
+    })
+    .await
+}
