@@ -1,0 +1,139 @@
+//! Each mistake is named in a condition, leaks no password, harms no neighbour, and heals.
+
+use bson::{Document, doc};
+use futures::future::join_all;
+use mongodb::{IndexModel, options::IndexOptions};
+use serde_json::{Value, json};
+
+use crate::support::{Mongod, TestEnv, condition};
+
+const PASSWORD: &str = "right-s3cr3t";
+const WRONG_PASSWORD: &str = "wrong-s3cr3t";
+
+struct Mistake {
+    /// Of the resource and of its Secret.
+    name: &'static str,
+    /// The Secret's key and value, if there is a Secret.
+    secret: Option<(&'static str, String)>,
+    reason: &'static str,
+    mentions: String,
+    /// Whether only a person can mend it.
+    stalls: bool,
+}
+
+fn connection_mistakes(server: &Mongod, stopped: &Mongod) -> Vec<Mistake> {
+    let mistake = |name, secret, reason, mentions: &str, stalls| Mistake {
+        name,
+        secret,
+        reason,
+        mentions: mentions.to_owned(),
+        stalls,
+    };
+    let uri = |text: String| Some(("uri", text));
+    let wrong_key = Some(("url", server.uri_as("app", PASSWORD, "shop")));
+    let bad_uri = uri(format!("mongodb://app:{PASSWORD}@{}:port/shop", server.address));
+    let no_database = uri(server.uri_as("app", PASSWORD, ""));
+    let wrong_password = uri(server.uri_as("app", WRONG_PASSWORD, "shop"));
+    let unreachable = uri(stopped.uri("shop"));
+    vec![
+        mistake("absent", None, "SecretMissing", "absent", false),
+        mistake("wrong-key", wrong_key, "SecretKeyMissing", "uri", true),
+        mistake("malformed", bad_uri, "InvalidConnection", "uri", true),
+        mistake("nameless", no_database, "InvalidConnection", "database", true),
+        mistake("wrong-login", wrong_password, "AuthenticationFailed", "password", false),
+        mistake("down", unreachable, "DatabaseUnreachable", &stopped.address, false),
+    ]
+}
+
+#[tokio::test]
+async fn connection_mistakes_are_named_and_heal_once_mended() {
+    let (env, server, mut stopped) = tokio::join!(
+        TestEnv::start("connection"),
+        Mongod::start_with_auth(&[], ""),
+        Mongod::start()
+    );
+    stopped.stop();
+    let user = doc! {"createUser": "app", "pwd": PASSWORD, "roles": ["readWrite"]};
+    server.client.database("shop").run_command(user).await.unwrap();
+
+    let mistakes = connection_mistakes(&server, &stopped);
+    for Mistake { name, secret, .. } in &mistakes {
+        if let Some((key, value)) = secret {
+            env.put_secret(name, &[(key, value)]).await;
+        }
+        env.apply(&env.manifest(name, json!({"mongodb": {"secretRef": {"name": name}}}))).await;
+    }
+    for Mistake { name, reason, mentions, stalls, .. } in &mistakes {
+        assert_reported(&env, name, reason, mentions, *stalls).await;
+    }
+    assert_a_neighbour_delivers(&env).await;
+    let told = env.kubectl(&["get", "psub,events,deployments,pods", "--output=yaml"]).ok().await;
+    for text in [told, env.operator.logs().await] {
+        assert!(!text.contains("s3cr3t"), "a password leaked:\n{text}");
+    }
+
+    stopped.restart().await;
+    let right = server.uri_as("app", PASSWORD, "shop");
+    for mistake in mistakes.iter().filter(|mistake| mistake.name != "down") {
+        env.put_secret(mistake.name, &[("uri", &right)]).await;
+    }
+    join_all(mistakes.iter().map(|mistake| assert_heals(&env, mistake.name))).await;
+    env.pulse(&["publish", "wrong-login", "--data", r#"{"n":1}"#, "--mongodb-uri", &right])
+        .ok()
+        .await;
+    env.sink.wait_accepted(1..2).await;
+}
+
+#[tokio::test]
+async fn an_incompatible_index_is_named_and_left_for_a_person_to_drop() {
+    const INDEX: &str = "pulse_deliveries_group_event_unique";
+    let env = TestEnv::start("bad-index").await;
+    let deliveries = env.db.collection::<Document>("other.deliveries");
+    let not_unique = IndexModel::builder()
+        .keys(doc! {"consumerGroup": 1, "eventId": 1})
+        .options(IndexOptions::builder().name(INDEX.to_owned()).build());
+    deliveries.create_index(not_unique.build()).await.unwrap();
+
+    env.apply(&env.manifest("orders", json!({"mongodb": {"collectionPrefix": "other"}}))).await;
+    assert_reported(&env, "orders", "IncompatibleIndex", INDEX, true).await;
+    assert_eq!(env.worker_pods("orders").await, Vec::<Value>::new());
+    assert_a_neighbour_delivers(&env).await;
+
+    deliveries.drop_index(INDEX).await.expect("the operator must not drop it");
+    assert_heals(&env, "orders").await;
+}
+
+#[tokio::test]
+async fn an_impossible_retry_schedule_is_named_and_never_stored() {
+    let env = TestEnv::start("bad-retries").await;
+    let impossible = json!({"maxRetries": 100, "retryBackoffMultiplier": 10});
+    env.apply(&env.manifest("orders", impossible)).await;
+    assert_reported(&env, "orders", "InvalidSpec", "maxRetries", true).await;
+    assert_eq!(env.stored_subscription("orders").await, None);
+    assert_a_neighbour_delivers(&env).await;
+
+    env.apply(&env.manifest("orders", json!({"maxRetries": 5}))).await;
+    assert_heals(&env, "orders").await;
+}
+
+async fn assert_reported(env: &TestEnv, name: &str, reason: &str, mentions: &str, stalls: bool) {
+    let reported = |psub: &Value| condition(psub, "Ready")["reason"] == reason;
+    let psub = env.wait_for(name, reason, reported).await;
+    let ready = condition(&psub, "Ready");
+    assert_eq!(ready["status"], "False", "{name}");
+    let message = ready["message"].as_str().unwrap().to_lowercase();
+    assert!(message.contains(&mentions.to_lowercase()), "{name}: no {mentions} in: {message}");
+    assert_eq!(condition(&psub, "Stalled")["status"] == "True", stalls, "{name}");
+    assert_eq!(condition(&psub, "Reconciling")["status"] == "True", !stalls, "{name}");
+}
+
+async fn assert_a_neighbour_delivers(env: &TestEnv) {
+    env.subscribe("neighbour", json!({})).await;
+    env.publish("neighbour", 0..1).await;
+    env.sink.wait_accepted(0..1).await;
+}
+
+async fn assert_heals(env: &TestEnv, name: &str) {
+    let psub = env.wait_ready(name).await;
+    assert_ne!(condition(&psub, "Stalled")["status"], "True", "{name}");
+}
