@@ -143,7 +143,7 @@ local_story() {
 background=()
 end_story() {
     if [[ $story == cluster_story && ${KEEP:-} == 1 ]]; then
-        printf '\nTo publish more:\n  e2e/cluster.sh exec %s\n  tail %s\n' \
+        printf '\nTo publish more:\n  CLUSTER_STATE=%s e2e/cluster.sh exec %s\n  tail %s\n' "$CLUSTER_STATE" \
             "$CARGO_TARGET_DIR/debug/pulse publish order.created --data '{}' --mongodb-uri '${PULSE_MONGODB_URI:-}'" \
             "$folder/billing.log"
         return
