@@ -1,6 +1,12 @@
 //! Tests on a real Kubernetes node and a real MongoDB replica set. Run them with `e2e/run.sh`.
 
 mod bad_input;
+mod canaries;
 mod chart;
+mod failover;
+mod gitops;
 mod main_job;
+mod ownership;
+mod rollouts;
+mod security;
 pub mod support;

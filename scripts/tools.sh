@@ -7,7 +7,7 @@
 # python                     Python with pymongo, cloudevents and standardwebhooks
 # linters                    shellcheck, ruff and mypy
 # lua                        the Lua version that Argo CD embeds
-# prometheus                 prometheus and promtool
+# prometheus                 a Prometheus server
 # helm                       helm and kubectl
 # cluster                    a Kubernetes node and buildah (Debian or Ubuntu only)
 set -euo pipefail

@@ -5,8 +5,10 @@ mod command;
 mod env;
 mod mongod;
 mod operator;
+mod rollout;
 mod sink;
 mod subscription;
+mod traffic;
 mod wait;
 
 use std::net::Ipv4Addr;
@@ -15,8 +17,10 @@ pub use command::{Cmd, Output};
 pub use env::TestEnv;
 pub use mongod::Mongod;
 pub use operator::Operator;
+pub use rollout::{http_get, manual, quick};
 pub use sink::{Received, Sink};
 pub use subscription::{condition, merged};
+pub use traffic::{Traffic, insert_events};
 pub use wait::{PATIENCE, eventually};
 
 /// The node's bridge. Pods reach the servers that tests start at this address.

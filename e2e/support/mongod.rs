@@ -35,6 +35,36 @@ impl Mongod {
 
     /// With more arguments for mongod, and the URI options (`&tls=true&…`) that `client` then needs.
     pub async fn start_with(args: &[&str], client_options: &str) -> Self {
+        let mongod = Self::listening(args, client_options).await;
+        let config = doc! {"_id": "pulse", "members": [{"_id": 0, "host": &mongod.address}]};
+        mongod.admin(doc! {"replSetInitiate": config}).await;
+        mongod.wait_role("isWritablePrimary").await;
+        mongod
+    }
+
+    /// A member with no vote, so that writes go on however far behind it is.
+    pub async fn add_secondary(&self) -> Self {
+        let secondary = Self::listening(&[], "").await;
+        let members = [
+            doc! {"_id": 0, "host": &self.address},
+            doc! {"_id": 1, "host": &secondary.address, "votes": 0, "priority": 0},
+        ];
+        let config = doc! {"_id": "pulse", "version": 2, "members": members.as_slice()};
+        self.admin(doc! {"replSetReconfig": config, "force": true}).await;
+        secondary.wait_role("secondary").await;
+        secondary
+    }
+
+    /// Keeps index builds on collections that have documents from finishing.
+    pub async fn hold_index_builds(&self, hold: bool) {
+        let mode = if hold { "alwaysOn" } else { "off" };
+        self.admin(
+            doc! {"configureFailPoint": "hangAfterStartingIndexBuildUnlocked", "mode": mode},
+        )
+        .await;
+    }
+
+    async fn listening(args: &[&str], client_options: &str) -> Self {
         let ports = std::iter::repeat_with(|| NEXT_PORT.fetch_add(1, Ordering::Relaxed));
         let port = ports.take(1000).find(|port| TcpListener::bind((NODE_IP, *port)).is_ok());
         let port = port.expect("start these with e2e/run.sh");
@@ -44,10 +74,7 @@ impl Mongod {
         let folder = TempDir::new().unwrap();
         let mut mongod = Self { address, client, port, args, folder, process: None };
         mongod.spawn();
-        let config = doc! {"_id": "pulse", "members": [{"_id": 0, "host": &mongod.address}]};
         mongod.wait_listening().await;
-        mongod.admin(doc! {"replSetInitiate": config}).await;
-        mongod.wait_primary().await;
         mongod
     }
 
@@ -90,7 +117,7 @@ impl Mongod {
         self.stop();
         self.spawn();
         self.wait_listening().await;
-        self.wait_primary().await;
+        self.wait_role("isWritablePrimary").await;
     }
 
     /// Makes it hang: connections stay open and nothing is answered, until [`Self::thaw`].
@@ -131,10 +158,10 @@ impl Mongod {
         .await
     }
 
-    async fn wait_primary(&self) {
-        eventually("mongod to become primary", async || {
+    async fn wait_role(&self, role: &str) {
+        eventually(&format!("mongod to report {role}"), async || {
             match self.client.database("admin").run_command(doc! {"hello": 1}).await {
-                Ok(hello) if hello.get_bool("isWritablePrimary").unwrap_or(false) => Ok(()),
+                Ok(hello) if hello.get_bool(role).unwrap_or(false) => Ok(()),
                 other => Err(format!("{other:?}")),
             }
         })

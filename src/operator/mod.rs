@@ -69,6 +69,8 @@ pub enum Error {
     ClusterName(String),
     #[error("lost the leader's Lease; stopping, so that another replica can act")]
     Deposed,
+    #[error("the controller has crashed")]
+    Crashed,
 }
 
 /// What all reconciles share.
@@ -107,13 +109,16 @@ pub async fn run(
         election.win(|| metrics.ready.store(true, Ordering::Relaxed)).await;
         tracing::info!(cluster = cluster_name, "leading");
         // In a task of its own, so that a burst of reconciles cannot make a renewal late.
-        let _control =
+        let control =
             AbortOnDropHandle::new(tokio::spawn(control(client, options, cluster_name, metrics)));
-        election.lose().await;
+        tokio::select! {
+            () = election.lose() => Error::Deposed,
+            _ = control => Error::Crashed,
+        }
     };
     // Any pass may be cut short, so stopping needs no grace.
     tokio::select! {
-        () = lead => return Err(Error::Deposed),
+        error = lead => return Err(error),
         () = shutdown => {}
     }
     if let Err(error) = election.resign().await {

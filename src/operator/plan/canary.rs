@@ -138,14 +138,10 @@ fn analyse(
     let idle = lasted && ready_for(limits.idle_seconds);
 
     let stable_rate = stable.failures as f64 / attempts(stable).max(1) as f64;
-    // A canary that fails everything soon stops claiming, and may never reach `minDeliveries`. It has
-    // failed once successes up to that number could no longer save it.
+    // With little traffic it has failed once successes up to `minDeliveries` could no longer save it.
     let sample = if idle { tried.max(1) } else { tried.max(needed) };
     let too_many = tally.failures as f64 / sample as f64 > stable_rate + limits.max_error_rate;
-    let sink_down = canary_reports(seen, database).any(|report| report.sink_unavailable);
-    let only_its_sink_down =
-        sink_down && !stable_reports(database).any(|report| report.sink_unavailable);
-    if (too_many && (lasted || tried >= needed)) || (only_its_sink_down && lasted) {
+    if too_many && (lasted || tried >= needed) {
         let error = canary_reports(seen, database).find_map(|report| report.last_error.as_ref());
         return Verdict::Abort(
             "CanaryErrors",

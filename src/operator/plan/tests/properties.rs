@@ -66,9 +66,9 @@ fn happen(world: &mut World, happening: Happening) {
         Happening::IndexesDropped(true) => world.database.indexes = Indexes::Building(Vec::new()),
         Happening::IndexesDropped(false) => world.database.indexes = Indexes::Usable,
         Happening::TargetCrashes(crashes) => {
-            world.crashing = Vec::from_iter(crashes.then(|| world.target().id))
+            world.crashing = Vec::from_iter(crashes.then(|| world.target.id.clone()))
         }
-        Happening::Upgrade => world.options.worker_image.push('1'),
+        Happening::Upgrade => world.upgrade(),
         Happening::DeploymentDeleted => world.workers.stable = None,
         Happening::DocumentDeleted => world.database.document = None,
     }
@@ -92,7 +92,7 @@ proptest! {
         prop_assert_eq!((world.rollout().phase, world.condition("Ready")), (Phase::Complete, "True/Ready".into()));
         prop_assert!(world.document().version >= spec.config_version);
         prop_assert_eq!(world.workers.pods.len() as u32, spec.workers.replicas);
-        prop_assert!(world.workers.pods.iter().all(|pod| pod.revision == world.target().id && !pod.canary));
+        prop_assert!(world.workers.pods.iter().all(|pod| pod.revision == world.target.id && !pod.canary));
         let settled = world.status();
         world.tick();
         let plan = world.pass(true);

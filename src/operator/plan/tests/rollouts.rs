@@ -65,7 +65,7 @@ fn a_first_install_stores_the_document_before_the_indexes_and_tries_one_pod_firs
     assert_eq!(world.rollout().indexes[0].percent, Some(40));
 
     world.database.indexes = Indexes::Usable;
-    world.crashing.push(world.target().id);
+    world.crashing.push(world.target.id.clone());
     world.run(10);
     assert_eq!(
         (world.workers.pods.len(), world.condition("Stalled").as_str()),
@@ -121,14 +121,6 @@ fn old_failures_of_the_stable_pods_excuse_no_canary() {
 }
 
 #[test]
-fn a_canary_that_cannot_connect_to_its_sink_is_not_taken_for_idle() {
-    let mut world = trying(release());
-    world.report(true, 0, 0).sink_unavailable = true;
-    world.run(160);
-    assert_eq!(world.phases, [Canary, Aborted]);
-}
-
-#[test]
 fn an_at_most_once_canary_gets_no_events_and_only_has_to_become_ready() {
     let mut world = World::running(json!({"delivery": "at-most-once"}));
     world.apply(json!({"delivery": "at-most-once", "maxConcurrency": 2}));
@@ -144,7 +136,7 @@ fn an_aborted_revision_stays_aborted_until_a_retry_and_each_retry_acts_once() {
     let mut world = two_workers();
     let stable = world.workers.pods.clone();
     world.apply(release());
-    world.crashing.push(world.target().id);
+    world.crashing.push(world.target.id.clone());
     world.run(700);
     assert_eq!(
         (world.condition("Stalled").as_str(), world.document().version),
@@ -220,7 +212,7 @@ fn a_failed_rolling_step_commits_nothing_and_an_abort_takes_it_back() {
     let mut world = two_workers();
     let stable = world.workers.pods.clone();
     world.apply(strategy("Rolling"));
-    world.crashing.push(world.target().id);
+    world.crashing.push(world.target.id.clone());
     world.run(20);
     assert_eq!(
         (world.condition("Stalled").as_str(), world.document().version),
@@ -248,7 +240,7 @@ fn a_drain_waits_for_what_is_in_flight_and_gives_the_workers_back_at_the_deadlin
 #[test]
 fn an_upgrade_waits_its_turn_but_a_change_of_spec_does_not() {
     let mut world = two_workers();
-    world.options.worker_image = "pulse:2".into();
+    world.upgrade();
     for (turn, reason) in
         [(Turn::Wait, "Queued"), (Turn::Held("shop/orders".into()), "UpgradeHeld")]
     {

@@ -27,7 +27,7 @@ fn a_lower_version_is_superseded_stays_ready_and_still_rolls_its_pods() {
     );
     assert_eq!(
         (world.document().version, world.rollout().stable_revision),
-        (1, Some(world.target().id))
+        (1, Some(world.target.id.clone()))
     );
     assert_eq!(warnings(&world), ["Superseded"]);
     assert!(
@@ -43,7 +43,7 @@ fn a_lower_version_is_superseded_stays_ready_and_still_rolls_its_pods() {
 #[test]
 fn a_version_conflict_stalls_the_rollout_but_not_scaling_or_pausing() {
     let mut world = World::running(json!({}));
-    let stable = world.target().id;
+    let stable = world.target.id.clone();
     world.apply(
         json!({"maxRetries": 1, "maxConcurrency": 2, "paused": true, "workers": {"replicas": 3}}),
     );

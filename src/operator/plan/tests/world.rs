@@ -14,7 +14,8 @@ use crate::operator::{Options, pods};
 
 pub struct World {
     pub resource: PulseSubscription,
-    pub options: Options,
+    options: Options,
+    pub target: Revision,
     pub now: Timestamp,
     pub workers: Workers,
     pub database: Database,
@@ -32,9 +33,12 @@ impl World {
     pub fn new(spec: Value) -> Self {
         let backlog = Ok(Backlog::default());
         let (indexes, load) = (Indexes::Usable, Load::default());
+        let (resource, options) =
+            (resource(spec), Options { worker_image: "pulse:1".into(), ..Options::default() });
         Self {
-            resource: resource(spec),
-            options: Options { worker_image: "pulse:1".into(), ..Options::default() },
+            target: pods::revision(&resource, &options),
+            resource,
+            options,
             now: Timestamp::UNIX_EPOCH + SignedDuration::from_hours(1000),
             workers: Workers::default(),
             database: Database {
@@ -66,16 +70,19 @@ impl World {
     pub fn apply(&mut self, spec: Value) {
         self.resource.spec = resource(spec).spec;
         *self.resource.metadata.generation.get_or_insert(0) += 1;
+        self.target = pods::revision(&self.resource, &self.options);
+    }
+
+    /// Gives the operator a new default image.
+    pub fn upgrade(&mut self) {
+        self.options.worker_image.push('1');
+        self.target = pods::revision(&self.resource, &self.options);
     }
 
     /// Makes a request that names the declared revision.
     pub fn request(&mut self, annotation: &str) {
-        let value = format!("{}/{}", self.target().id, self.now);
+        let value = format!("{}/{}", self.target.id, self.now);
         self.resource.annotations_mut().insert(annotation.into(), value);
-    }
-
-    pub fn target(&self) -> Revision {
-        pods::revision(&self.resource, &self.options)
     }
 
     pub fn status(&self) -> Status {
@@ -128,7 +135,7 @@ impl World {
 
     /// Plans and acts. Unless it `survives`, the operator dies before it writes the status.
     pub fn pass(&mut self, survives: bool) -> Plan {
-        let target = self.target();
+        let target = self.target.clone();
         let declared = (self.resource.spec.config_version, self.declared_settings());
         if let Some(document) = &mut self.database.document {
             document.versions =
@@ -218,7 +225,7 @@ impl World {
         let (spec, workers) = (&self.resource.spec, &self.workers);
         let recorded = self.status().rollout;
         let phase = recorded.as_ref().map(|rollout| rollout.phase);
-        let context = format!("\n{plan:#?}\n{workers:#?}\n{recorded:#?}");
+        let context = format_args!("\n{plan:#?}\n{workers:#?}\n{recorded:#?}");
         let ours = self
             .database
             .document
@@ -262,7 +269,7 @@ impl World {
             !starts_any || self.outage.is_some() || self.database.indexes == Indexes::Usable,
             "no indexes{context}"
         );
-        let named = recorded.is_some_and(|rollout| rollout.revision == target.id);
+        let named = recorded.as_ref().is_some_and(|rollout| rollout.revision == target.id);
         assert!(
             !starts_target(&plan.stable) || (named && phase == Some(Phase::Rolling)),
             "unrecorded{context}"
