@@ -3,11 +3,11 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
 .DEFAULT_GOAL := help
-.PHONY: help demo test rust format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e crd
+.PHONY: help demo test rust format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e soak bench crd
 
 tools = source scripts/lib.sh; use_tools
 # What tests call to check our output against other implementations.
-CHECKERS := python lua prometheus
+CHECKERS := python lua prometheus faketime
 sources = $(shell find . -name '$(1)' -not -path './target/*' -not -path '*/.*/*' -not -path '*/node_modules/*')
 
 help: ## List the targets
@@ -49,6 +49,13 @@ test-mongodb-7: rust ## The core of those on MongoDB 7.0
 test-e2e: rust ## Tests on a real cluster; ARGS filters them, and KEEP=1 reuses the cluster
 	@if reason=$$(e2e/cluster.sh check); then e2e/run.sh $(ARGS); else \
 		echo "NOT RUN: the cluster tests, because $$reason." >&2; [[ $${CI:-} != true ]] || exit 1; fi
+
+soak: rust ## The fault suite at length: a million events and 112 faults
+	$(tools) $(CHECKERS); FAULT_EVENTS=1000000 FAULT_ROUNDS=8 scripts/with-mongod.sh \
+		cargo test --locked --release --test mongodb -- --nocapture no_fault_loses
+
+bench: rust ## Speed beside MongoDB's floor, and Node Pulse if PULSE_NODE_MODULE names it; ARGS picks scenarios
+	MONGODB_CACHE_GB=4 scripts/with-mongod.sh cargo bench --locked --bench speed -- $(ARGS)
 
 crd: rust ## Regenerate crds/ and the tables of docs/resource.md from the Rust types
 	REGENERATE=1 cargo test --locked --lib the_generated_files_are_current

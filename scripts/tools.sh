@@ -6,6 +6,7 @@
 # mongodb-8.0, mongodb-7.0   mongod and mongos
 # python                     Python with pymongo, cloudevents and standardwebhooks
 # linters                    shellcheck, ruff and mypy
+# faketime                   libfaketime, to give a worker a wrong clock
 # lua                        the Lua version that Argo CD embeds
 # prometheus                 a Prometheus server
 # helm                       helm and kubectl
@@ -52,6 +53,7 @@ expose() { # NAME [PROGRAM [ARGUMENT]]
 group_mongodb-8.0() { conda_packages mongodb=8.0.23; }
 group_mongodb-7.0() { conda_packages mongodb=7.0.34; }
 group_linters() { conda_packages shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0; }
+group_faketime() { conda_packages libfaketime=0.9.8; }
 group_lua() { conda_packages lua=5.1.5; }
 group_prometheus() { conda_packages prometheus=2.34.0; }
 group_helm() { conda_packages kubernetes-helm=4.2.0 kubernetes-client=1.34.3; }

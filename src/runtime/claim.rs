@@ -11,7 +11,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     breaker::Probe,
-    job::{Job, Payload},
+    job::{Job, Payload, dispatch},
     shared::Shared,
     slots::Slot,
 };
@@ -75,20 +75,14 @@ impl Claim {
         };
         let locked: HashSet<_> = locked.inspect_err(|_| self.abandon(shared))?;
         shared.locks.hold(token, self.began, locked.clone());
-        for (delivery, payload, slot) in self.members {
-            if locked.contains(delivery.id()) {
-                let job = Job {
-                    shared: shared.clone(),
-                    subscription: self.subscription.clone(),
-                    token: token.clone(),
-                    claimed: self.began,
-                    probe: self.probe,
-                    delivery,
-                    payload,
-                };
-                shared.jobs.spawn(job.run(slot));
-            }
-        }
+        let won = self.members.into_iter().filter(|(delivery, ..)| locked.contains(delivery.id()));
+        let jobs = won.map(|(delivery, payload, slot)| {
+            let (shared, subscription, token) =
+                (shared.clone(), self.subscription.clone(), token.clone());
+            let (claimed, probe) = (self.began, self.probe);
+            (Job { shared, subscription, delivery, payload, token, claimed, probe }, slot)
+        });
+        dispatch(shared, jobs);
         Ok(locked.into_iter().collect())
     }
 

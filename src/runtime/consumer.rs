@@ -71,6 +71,7 @@ impl Consumer {
             locks: Default::default(),
             flags: Default::default(),
             jobs: Default::default(),
+            line: Default::default(),
             claimer: Default::default(),
             sequencer: Default::default(),
             discovery: Default::default(),

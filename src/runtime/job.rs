@@ -1,6 +1,7 @@
 //! One claimed delivery: wait for the slot, call the handler, decide the outcome.
 
 use std::{
+    collections::VecDeque,
     panic::AssertUnwindSafe,
     sync::Arc,
     time::{Duration, Instant},
@@ -78,10 +79,58 @@ pub(super) struct Job {
     pub probe: Option<Probe>,
 }
 
+/// Starts the jobs of one claim. Those claimed ahead wait in line, so calls begin in the order of
+/// their claims, which outage detection relies on.
+pub(super) fn dispatch(shared: &Arc<Shared>, jobs: impl Iterator<Item = (Job, Slot)>) {
+    let (free, waiting): (Vec<_>, Vec<_>) = jobs.partition(|(_, slot)| slot.is_free());
+    free.into_iter().for_each(|(job, slot)| job.start(slot));
+    if waiting.is_empty() {
+        return;
+    }
+    let (shared, tracker) = (shared.clone(), &shared.jobs);
+    tracker.spawn(async move {
+        let mut waiting = VecDeque::from(waiting);
+        let in_turn = async {
+            let _line = shared.line.lock().await;
+            while let Some((_, slot)) = waiting.front_mut() {
+                slot.free().await;
+                waiting.pop_front().into_iter().for_each(|(job, slot)| job.start(slot));
+            }
+        };
+        if let Some(Err(_late)) =
+            shared.stopping.run_until_cancelled(timeout(LONGEST_WAIT, in_turn)).await
+        {
+            shared.slots.forget_call_time();
+        }
+        waiting.into_iter().for_each(|(job, _)| job.hand_back());
+    });
+}
+
 impl Job {
-    pub async fn run(mut self, slot: Slot) {
+    fn start(self, slot: Slot) {
+        let shared = &self.shared;
+        // After a long pause of this process, the lock may be somebody else's by now.
+        let fresh = self.claimed.elapsed() < shared.tuning().lock_timeout * 2 / 3;
+        let OpenDelivery { position, suspect_since, .. } = &self.delivery;
+        let trial =
+            shared.breaker.lock().begin(position, *suspect_since, self.probe, shared.store.now());
+        match trial.filter(|_| fresh && shared.may_claim()) {
+            Some(trial) => drop(shared.jobs.clone().spawn(self.run(slot, trial))),
+            None => self.hand_back(),
+        }
+    }
+
+    fn hand_back(self) {
+        self.shared.complete(Completion::new(
+            self.delivery.id().clone(),
+            self.token,
+            Outcome::HandBack,
+        ));
+    }
+
+    async fn run(mut self, slot: Slot, trial: Trial) {
         let events_expire_at = self.payload.expires_at();
-        let outcome = self.attempt(slot).await;
+        let outcome = self.attempt(slot, trial).await;
         if let Outcome::DeadLetter(failure) = &outcome {
             self.shared.stats.dead_letters.inc();
             let (subscription, event) = (&self.shared.key, self.delivery.id().as_str());
@@ -96,15 +145,13 @@ impl Job {
         self.delivery.attempt.saturating_add(1)
     }
 
-    async fn attempt(&mut self, mut slot: Slot) -> Outcome {
+    async fn attempt(&mut self, slot: Slot, trial: Trial) -> Outcome {
         let undecodable = self.payload.undecodable.take();
         if self.payload.events.is_empty() {
             return Outcome::DeadLetter(undecodable.unwrap_or_else(Failure::event_expired));
         }
         let shared = self.shared.clone();
-        let (Some(handler), Some(trial)) = (&shared.handler, self.begin(&mut slot).await) else {
-            return Outcome::HandBack;
-        };
+        let Some(handler) = &shared.handler else { return Outcome::HandBack };
         let started = Instant::now();
         let verdict = self.call(handler.as_ref()).await;
         shared.stats.observe(&verdict, started.elapsed(), &self.payload.events, shared.store.now());
@@ -112,7 +159,7 @@ impl Job {
 
         // The breaker learns first, so that the freed slot is not used against a dead sink.
         let judgement = self.tell_breaker(&trial, &verdict);
-        slot.finish();
+        slot.finish(started.elapsed());
         match (verdict, judgement) {
             (Verdict::Success, _) => undecodable.map_or(Outcome::Success, Outcome::DeadLetter),
             (Verdict::NotSent(_), _) => Outcome::HandBack,
@@ -121,28 +168,6 @@ impl Job {
             }
             (Verdict::Reject(failure), judged) => self.failed(failure, None, true, judged).await,
         }
-    }
-
-    /// `None` if the call must not be made after all.
-    async fn begin(&self, slot: &mut Slot) -> Option<Trial> {
-        let shared = &self.shared;
-        // Nothing is registered with a timer or the token when the slot is free, as it mostly is.
-        tokio::select! {
-            biased;
-            () = slot.ready() => {}
-            () = shared.stopping.cancelled() => return None,
-            () = async { tokio::time::sleep(LONGEST_WAIT).await } => {
-                shared.slots.forget_call_time();
-                return None;
-            }
-        }
-        // After a long pause of this process, the lock may be somebody else's by now.
-        let fresh = self.claimed.elapsed() < shared.tuning().lock_timeout * 2 / 3;
-        if !fresh || !shared.may_claim() {
-            return None;
-        }
-        let OpenDelivery { position, suspect_since, .. } = &self.delivery;
-        shared.breaker.lock().begin(position, *suspect_since, self.probe, shared.store.now())
     }
 
     async fn call(&self, handler: &dyn Handler) -> Verdict {

@@ -39,6 +39,8 @@ pub(super) struct Shared {
     pub stats: Stats,
     pub flags: Flags,
     pub jobs: TaskTracker,
+    /// Held by the oldest claim that still has jobs to start.
+    pub line: tokio::sync::Mutex<()>,
     pub completions: mpsc::UnboundedSender<Completion>,
     pub claimer: Alarm,
     pub sequencer: Alarm,

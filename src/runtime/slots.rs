@@ -1,6 +1,9 @@
 //! How much a worker may hold: calls in flight, claims made ahead of them, and bytes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
@@ -163,7 +166,7 @@ impl Slots {
         }
         state.taken += 1;
         state.bytes += bytes;
-        Some(Slot { slots: self.clone(), permits, bytes, started: None })
+        Some(Slot { slots: self.clone(), permits, bytes, waited: Duration::ZERO })
     }
 }
 
@@ -172,26 +175,26 @@ pub(super) struct Slot {
     slots: Arc<Slots>,
     permits: Option<[OwnedSemaphorePermit; 2]>,
     bytes: usize,
-    started: Option<std::time::Instant>,
+    waited: Duration,
 }
 
 impl Slot {
-    /// Returns when the call may start. Time spent behind other subscriptions counts as the call's.
-    pub async fn ready(&mut self) {
-        let own = match self.permits {
-            Some(_) => None,
-            None => self.slots.calls.clone().acquire_owned().await.ok(),
-        };
-        let started = std::time::Instant::now();
-        if let Some(own) = own {
-            self.permits = self.slots.turn().await.map(|pool| [own, pool]);
-        }
-        self.started = Some(started);
+    /// Whether its call can start at once.
+    pub fn is_free(&self) -> bool {
+        self.permits.is_some()
     }
 
-    /// Ends the slot of a call that was made.
-    pub fn finish(self) {
-        let Some(time) = self.started.map(|started| started.elapsed()) else { return };
+    /// Returns when the call may start. Time spent behind other subscriptions counts as the call's.
+    pub async fn free(&mut self) {
+        let own = self.slots.calls.clone().acquire_owned().await.ok();
+        let asked = Instant::now();
+        self.permits = own.zip(self.slots.turn().await).map(Into::into);
+        self.waited = asked.elapsed();
+    }
+
+    /// Ends the slot of a call that took this long.
+    pub fn finish(self, took: Duration) {
+        let time = self.waited + took;
         self.slots.change(|state| {
             state.call_time = Some(state.call_time.map_or(time, |usual| (usual * 15 + time) / 16));
         });

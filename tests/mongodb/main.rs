@@ -1,5 +1,10 @@
 //! Tests on real MongoDB. Run them with `make test-mongodb`.
 
 mod core;
+mod faults;
+mod http_sink;
+mod query_plans;
 #[allow(dead_code)]
 mod support;
+mod topologies;
+mod worker;

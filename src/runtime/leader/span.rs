@@ -20,9 +20,10 @@ const SEGMENT_EVENTS: usize = 1024;
 const SEGMENT_AGE: Duration = Duration::from_secs(2);
 /// Most late events lost a race by milliseconds.
 const FIRST_SWEEP_AFTER: Duration = Duration::from_millis(200);
-/// Later sweeps repeat at this interval, or as the rate below allows: about 2% of a core.
+/// Later sweeps repeat at this interval. Where that would pass the rate below, about 0.5% of a
+/// core, they thin out as a segment ages.
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_secs(2);
-const SWEPT_PER_SECOND: f64 = 20_000.0;
+const SWEPT_PER_SECOND: f64 = 5000.0;
 /// One sweep reads about this many index entries, so that discovery never waits long.
 pub(super) const SWEEP_EVENTS: usize = 4096;
 
@@ -120,15 +121,17 @@ impl Span {
     /// When each segment should next be swept.
     fn schedule(&self) -> impl Iterator<Item = Instant> {
         let events: usize = self.segments.iter().map(Segment::size).sum();
-        let interval = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
-        let interval = interval.max(SHORTEST_SWEEP_INTERVAL);
-        self.segments.iter().map(move |segment| match segment.swept {
-            None => segment.opened + FIRST_SWEEP_AFTER,
-            Some(swept) if swept < segment.read => swept + FIRST_SWEEP_AFTER,
+        let affordable = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
+        self.segments.iter().map(move |segment| {
+            let Some(swept) = segment.swept else { return segment.opened + FIRST_SWEEP_AFTER };
+            if swept < segment.read {
+                return swept + FIRST_SWEEP_AFTER;
+            }
+            let age = swept - segment.read;
+            let next = swept + affordable.min(age * 3).max(SHORTEST_SWEEP_INTERVAL);
             // The last sweep is not put off for long, since cleanup waits for it.
-            Some(swept) if swept < segment.read + self.lag => (swept + interval)
-                .min(segment.read + self.lag + SHORTEST_SWEEP_INTERVAL.min(self.lag)),
-            Some(swept) => swept + interval,
+            let last = segment.read + self.lag + SHORTEST_SWEEP_INTERVAL.min(self.lag);
+            if age < self.lag { next.min(last) } else { next }
         })
     }
 

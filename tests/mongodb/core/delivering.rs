@@ -8,14 +8,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::*;
 
-fn attempts(delivery: &Document) -> Vec<&Document> {
-    delivery.get_array("attempts").unwrap().iter().map(|it| it.as_document().unwrap()).collect()
-}
-
-fn error_field<'a>(holder: &'a Document, name: &str) -> &'a str {
-    holder.get_document("error").unwrap().get_str(name).unwrap()
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn replicas_share_a_backlog_and_deliver_each_event_once() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());

@@ -25,8 +25,35 @@ pub struct TestDb {
 impl TestDb {
     /// On the server that all tests share.
     pub async fn new() -> Self {
+        Self::sharded_on(doc! {"consumerGroup": 1, "eventId": "hashed"}).await
+    }
+
+    /// Ordering's unique index allows `deliveries` to be sharded by group alone.
+    pub async fn for_ordering() -> Self {
+        Self::sharded_on(doc! {"consumerGroup": 1}).await
+    }
+
+    /// Through a `mongos`, the deliveries are spread over both of its shards.
+    async fn sharded_on(key: Document) -> Self {
         let uri = std::env::var("PULSE_TEST_MONGODB_URI");
-        Self::on(&uri.expect("run these through `make test-mongodb`")).await
+        let test = Self::on(&uri.expect("run these through `make test-mongodb`")).await;
+        let admin = test.db.client().database("admin");
+        if admin.run_command(doc! {"hello": 1}).await.unwrap().contains_key("msg") {
+            let deliveries = test.collection("deliveries").namespace().to_string();
+            let mut from = doc! {"consumerGroup": GROUP};
+            if key.contains_key("eventId") {
+                from.insert("eventId", 0i64);
+            }
+            for command in [
+                doc! {"enableSharding": test.db.name(), "primaryShard": "a"},
+                doc! {"shardCollection": &deliveries, "key": &key},
+                doc! {"split": &deliveries, "middle": &from},
+                doc! {"moveRange": &deliveries, "min": &from, "toShard": "b"},
+            ] {
+                admin.run_command(command).await.unwrap();
+            }
+        }
+        test
     }
 
     /// `server` has the form `mongodb://HOSTS/?OPTIONS`.

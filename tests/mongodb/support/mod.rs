@@ -8,13 +8,14 @@ mod worker;
 
 use std::time::Duration;
 
+use bson::Document;
 pub use database::{GROUP, TestDb};
 pub use inbox::{Inbox, Numbered};
 use pulse::Listener;
 #[allow(unused_imports)]
 pub use servers::Servers;
 #[allow(unused_imports)]
-pub use sink::{Request, Sink};
+pub use sink::{Request, Sink, reset_connection};
 pub use wait::eventually;
 #[allow(unused_imports)]
 pub use worker::WorkerProcess;
@@ -30,6 +31,23 @@ pub fn quick_on(topic: &str) -> Listener {
     let mut listener = Listener::new(topic).from_earliest().retry_delay(Duration::from_millis(10));
     listener.tuning.poll_interval = Duration::from_millis(50);
     listener
+}
+
+/// For a test that waits for the settled mark, or for cleanup.
+pub fn settling_in(lag: Duration) -> Listener {
+    let mut listener = quick();
+    listener.tuning.settle_lag = lag;
+    listener.tuning.cleanup_interval = Duration::from_millis(200);
+    listener
+}
+
+pub fn attempts(delivery: &Document) -> Vec<&Document> {
+    delivery.get_array("attempts").unwrap().iter().map(|it| it.as_document().unwrap()).collect()
+}
+
+/// A field of the `error` of a delivery or an attempt.
+pub fn error_field<'a>(holder: &'a Document, name: &str) -> &'a str {
+    holder.get_document("error").unwrap().get_str(name).unwrap()
 }
 
 /// Waits until `read` gives `expected`.

@@ -65,16 +65,23 @@ impl Sink {
         Answer: Future<Output: IntoResponse> + Send + 'static,
     {
         let (address, requests) = (listener.local_addr().unwrap(), Arc::<Mutex<Vec<_>>>::default());
-        let recorded = requests.clone();
+        let recorded = Arc::downgrade(&requests);
         let record = move |headers, body| {
             let request = Request { headers, body };
-            recorded.lock().push(request.clone());
+            if let Some(recorded) = recorded.upgrade() {
+                recorded.lock().push(request.clone());
+            }
             answer(request)
         };
         let router = Router::new().fallback(record).layer(DefaultBodyLimit::disable());
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         let server = tokio::spawn(async { axum::serve(listener, router).await.unwrap() });
         Self { address, requests, _server: AbortOnDropHandle::new(server) }
+    }
+
+    /// Records nothing, for a long run.
+    pub fn forgetful(self) -> Self {
+        Self { requests: Arc::default(), ..self }
     }
 
     pub fn url(&self) -> String {
@@ -92,4 +99,9 @@ impl Sink {
         })
         .await
     }
+}
+
+/// Ends the connection's task, without the message of a panic, so that no answer is sent.
+pub fn reset_connection() -> ! {
+    std::panic::resume_unwind(Box::new(()))
 }

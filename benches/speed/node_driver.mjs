@@ -1,0 +1,61 @@
+// Runs Node Pulse for the benchmark. PULSE_NODE_MODULE names the module; the one argument is a Job.
+
+import {Agent, request} from 'node:http'
+import process from 'node:process'
+import {pathToFileURL} from 'node:url'
+
+/**
+ * @typedef {object} Job
+ * @property {string} topic
+ * @property {number} replicas Clients in this process.
+ * @property {object} connect Options of each client.
+ * @property {string} [sinkUrl] Where the handler posts; without it the handler does nothing.
+ * @property {number} [batchSize]
+ * @property {{tasks: number, count: number, data: unknown}} [publish] Prints the seconds taken.
+ */
+
+/** @type {Job} */
+const job = JSON.parse(process.argv[2] ?? '')
+const {connect} = await import(pathToFileURL(process.env.PULSE_NODE_MODULE ?? '').href)
+const clients = Array.from({length: job.replicas}, () => connect(job.connect))
+await Promise.all(clients.map(client => client.awaitConnection()))
+
+const agent = new Agent({keepAlive: true})
+
+/**
+ * @param {{id: string, data: unknown}} event
+ * @returns {Promise<void> | undefined}
+ */
+function handle(event) {
+  const url = job.sinkUrl
+  if (!url) return undefined
+  return new Promise((resolve, reject) => {
+    const headers = {'content-type': 'application/json', 'ce-id': event.id}
+    request(url, {method: 'POST', agent, headers}, answer => answer.resume().on('end', resolve))
+      .on('error', reject)
+      .end(JSON.stringify(event.data))
+  })
+}
+
+if (job.publish) {
+  const {tasks, count, data} = job.publish
+  const began = performance.now()
+  const task = async () => {
+    for (let sent = 0; sent < count / tasks; sent++) {
+      await clients[0].publish({topic: job.topic, data})
+    }
+  }
+  await Promise.all(Array.from({length: tasks}, task))
+  console.log((performance.now() - began) / 1000)
+  await clients[0].close()
+} else {
+  const options = {offsetReset: 'earliest'}
+  const {topic, batchSize} = job
+  await Promise.all(
+    clients.map(client =>
+      batchSize
+        ? client.subscribeBatch(topic, {...options, batchSize}, () => {})
+        : client.subscribe(topic, options, handle),
+    ),
+  )
+}

@@ -1,0 +1,179 @@
+//! Three workers on a three-member replica set, and what can be done to them.
+
+use std::{path::PathBuf, time::Duration};
+
+use bson::{Document, doc};
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::traffic::{Receiver, SinkFault, TOPICS};
+use crate::support::*;
+
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(8);
+const SINK_TIMEOUT: Duration = Duration::from_secs(5);
+/// Longer than a lock and than the discovery lease.
+const FREEZE: Duration = Duration::from_secs(13);
+const SKEW_MINUTES: i64 = 7;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Role {
+    Leader,
+    Follower,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    Kill(Role),
+    Freeze(Role),
+    /// A worker is replaced by one whose clock is this many minutes off.
+    Skew(i64),
+    StepDown,
+    KillPrimary,
+    DropConnections,
+    LoseReplies,
+    Sink(SinkFault),
+}
+
+pub const FAULTS: [Fault; 14] = [
+    Fault::Kill(Role::Leader),
+    Fault::Kill(Role::Follower),
+    Fault::Freeze(Role::Leader),
+    Fault::Freeze(Role::Follower),
+    Fault::Skew(SKEW_MINUTES),
+    Fault::Skew(-SKEW_MINUTES),
+    Fault::StepDown,
+    Fault::KillPrimary,
+    Fault::DropConnections,
+    Fault::LoseReplies,
+    Fault::Sink(SinkFault::Slow),
+    Fault::Sink(SinkFault::Resets),
+    Fault::Sink(SinkFault::Hangs),
+    Fault::Sink(SinkFault::EndlessBody),
+];
+
+pub struct System {
+    workers: Vec<WorkerProcess>,
+    manifests: Vec<Value>,
+    receiver: Receiver,
+    uri: String,
+    servers: Servers,
+    _sink: Sink,
+}
+
+impl System {
+    pub async fn start(servers: Servers, db: &TestDb, receiver: Receiver) -> Self {
+        let answering = receiver.clone();
+        let sink = Sink::start(move |request| answering.clone().answer(request)).await.forgetful();
+        let manifests = TOPICS.iter().map(|topic| {
+            let mut spec = json!({
+                "topic": topic.name, "retryDelayMs": 50, "retryBackoffMultiplier": 1.3,
+                "lockTimeoutMs": LOCK_TIMEOUT.as_millis(), "pollIntervalMs": 200,
+                "sink": {"url": sink.url(), "format": "pulse", "timeoutMs": SINK_TIMEOUT.as_millis()},
+            });
+            spec.as_object_mut().unwrap().extend((topic.settings)().as_object().unwrap().clone());
+            db.manifest(spec)
+        });
+        let (manifests, uri) = (manifests.collect(), db.uri.clone());
+        let mut system =
+            Self { workers: Vec::new(), manifests, receiver, uri, servers, _sink: sink };
+        for _ in 0..3 {
+            system.workers.push(system.start_worker(0).await);
+        }
+        system
+    }
+
+    async fn start_worker(&self, skew_minutes: i64) -> WorkerProcess {
+        let worker =
+            WorkerProcess::start(&self.manifests, &[("mongodb/uri", &self.uri)], |command| {
+                command.env_remove("HOSTNAME").env_remove("POD_NAME");
+                if skew_minutes != 0 {
+                    let offset = format!("{skew_minutes:+}m");
+                    command
+                        .env("LD_PRELOAD", libfaketime())
+                        .env("FAKETIME", offset)
+                        .env("DONT_FAKE_MONOTONIC", "1");
+                }
+            });
+        worker.wait_ready().await;
+        let first: Value = serde_json::from_str(worker.log().lines().next().unwrap()).unwrap();
+        let its_time: jiff::Timestamp = first["timestamp"].as_str().unwrap().parse().unwrap();
+        let off = its_time.duration_since(jiff::Timestamp::now()).as_mins();
+        assert!((off - skew_minutes).abs() <= 2, "the worker's clock is {off} minutes off");
+        worker
+    }
+
+    /// By its role for the busiest topic.
+    async fn worker_that_is(&self, role: Role, db: &TestDb) -> usize {
+        eventually("a leader", async || {
+            let key = pulse::model::SubscriptionKey::new(GROUP, TOPICS[0].name);
+            let reports = db.store.worker_reports(&key).await.map_err(|error| error.to_string())?;
+            let leads = |worker: &WorkerProcess| {
+                reports.iter().any(|it| it.leader && it.name == format!("process-{}", worker.pid()))
+            };
+            let leader = self.workers.iter().position(leads).ok_or("none")?;
+            Ok::<_, String>(if role == Role::Leader {
+                leader
+            } else {
+                (leader + 1) % self.workers.len()
+            })
+        })
+        .await
+    }
+
+    /// Returns when the fault is over. The sleeps are how long it lasts.
+    pub async fn inject(&mut self, fault: Fault, db: &TestDb) {
+        match fault {
+            Fault::Kill(role) => {
+                let victim = self.worker_that_is(role, db).await;
+                self.workers[victim].signal("KILL");
+                self.workers[victim] = self.start_worker(0).await;
+            }
+            Fault::Freeze(role) => {
+                let victim = &self.workers[self.worker_that_is(role, db).await];
+                victim.signal("STOP");
+                sleep(FREEZE).await;
+                victim.signal("CONT");
+            }
+            Fault::Skew(minutes) => {
+                let (leader, skewed) =
+                    (self.worker_that_is(Role::Leader, db).await, self.start_worker(minutes).await);
+                std::mem::replace(&mut self.workers[leader], skewed).terminate().await;
+            }
+            Fault::StepDown => drop(
+                self.servers
+                    .admin(doc! {"replSetStepDown": 5, "secondaryCatchUpPeriodSecs": 4})
+                    .await,
+            ),
+            Fault::KillPrimary => self.servers.crash_primary().await,
+            Fault::DropConnections => self.fail_commands(db, doc! {"closeConnection": true}).await,
+            // The write is carried out, and its answer says that it may not have been.
+            Fault::LoseReplies => {
+                let error = doc! {"code": 64, "errmsg": "waiting for replication timed out"};
+                self.fail_commands(db, doc! {"writeConcernError": error}).await;
+            }
+            Fault::Sink(fault) => {
+                *self.receiver.fault.lock() = Some(fault);
+                sleep(Duration::from_secs(3)).await;
+                *self.receiver.fault.lock() = None;
+            }
+        }
+    }
+
+    async fn fail_commands(&self, db: &TestDb, mut how: Document) {
+        let commands = ["insert", "update", "findAndModify", "find", "commitTransaction"];
+        how.extend(doc! {"failCommands": commands.as_slice(), "appName": db.db.name()});
+        let mode = doc! {"activationProbability": 0.3};
+        self.servers
+            .admin(doc! {"configureFailPoint": "failCommand", "mode": mode, "data": how})
+            .await;
+        sleep(Duration::from_secs(3)).await;
+        self.servers.admin(doc! {"configureFailPoint": "failCommand", "mode": "off"}).await;
+    }
+}
+
+fn libfaketime() -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap();
+    let mut beside =
+        std::env::split_paths(&path).map(|bin| bin.join("../lib/faketime/libfaketimeMT.so.1"));
+    beside.find(|library| library.exists()).expect("run these through `make test-mongodb`")
+}

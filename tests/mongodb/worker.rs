@@ -1,0 +1,105 @@
+//! `pulse worker -f`.
+
+use std::collections::HashSet;
+
+use bson::doc;
+use serde_json::json;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_manifest_delivers_what_the_command_line_publishes() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let mut worker = db.worker(json!({"sink": {"url": sink.url()}, "offsetReset": "latest"}));
+    worker.wait_ready().await;
+    let publish = db.command(&["publish", TOPIC, "--data", r#"{"n": 7}"#, "--id", "e-7"]).output();
+    assert!(publish.await.unwrap().status.success());
+
+    let request = sink.wait_requests(1).await.remove(0);
+    let sent =
+        ["ce-specversion", "ce-id", "ce-type", "content-type"].map(|name| request.header(name));
+    assert_eq!(
+        (sent, request.json()),
+        (["1.0", "e-7", TOPIC, "application/json"], json!({"n": 7}))
+    );
+    db.wait_status("v2-success", 1).await;
+    let metrics = worker.get("/metrics").await.1;
+    let line = r#"pulse_worker_events_delivered_total{consumer_group="billing",topic="orders"} 1"#;
+    assert!(metrics.lines().any(|it| it == line), "{metrics}");
+    worker.terminate().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rolling_restart_under_load_repeats_no_event() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let start = || db.worker(json!({"sink": {"url": sink.url()}}));
+    let (mut workers, mut published) = ([start(), start()], 0);
+    for restart in 0..4 {
+        db.publish(published..published + 2000).await;
+        sink.wait_requests(published as usize + 300).await;
+        published += 2000;
+        let replacement = start();
+        workers[restart % 2].wait_ready().await;
+        std::mem::replace(&mut workers[restart % 2], replacement).terminate().await;
+    }
+    db.wait_status("v2-success", published.into()).await;
+    let calls: Vec<_> = sink.requests().iter().map(Request::n).collect();
+    assert_eq!((calls.len(), HashSet::<_>::from_iter(&calls).len()), (8000, 8000));
+    assert_eq!(db.count("deliveries", doc! {"finalAttempt": {"$ne": 1}}).await, 0);
+}
+
+#[tokio::test]
+async fn with_no_sink_a_worker_only_discovers() {
+    let db = TestDb::new().await;
+    let ids = db.publish(0..3).await;
+    let _worker = db.worker(json!({}));
+    db.wait_status("v2-pending", 3).await;
+    db.wait_cursor(&ids[2]).await;
+    assert_eq!(db.count("deliveries", doc! {"attempt": 0}).await, 3);
+}
+
+#[tokio::test]
+async fn bad_input_is_an_error_that_names_its_cause_and_no_credential() {
+    let db = TestDb::new().await;
+    db.store.declare_subscription(&db.key(), &quick().settings).await.unwrap();
+    let wrong_password = db.uri.replace("://", "://user:hunter2@");
+    let unheard = tokio::net::TcpSocket::new_v4().unwrap();
+    unheard.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let unreachable = format!(
+        "mongodb://u:hunter2@{}/a?serverSelectionTimeoutMS=200",
+        unheard.local_addr().unwrap()
+    );
+    for (secret, spec, cause) in [
+        (("other/uri", "hunter2"), json!({}), "there is no Secret"),
+        (("mongodb/url", "hunter2"), json!({}), "does not exist"),
+        (("mongodb/uri", "http://u:hunter2@127.0.0.1/a"), json!({}), "URI is not valid"),
+        (("mongodb/uri", "mongodb://u:hunter2@127.0.0.1"), json!({}), "names no database"),
+        (("mongodb/uri", &wrong_password), json!({}), "refused the login"),
+        (("mongodb/uri", &unreachable), json!({}), "cannot be reached"),
+        (("mongodb/uri", &db.uri), json!({"maxRetries": 90}), "schedule is impossible"),
+        (("mongodb/uri", &db.uri), json!({"maxRetries": 4}), "maxRetries is 4 (stored: 3)"),
+    ] {
+        let mut worker = WorkerProcess::start(&[db.manifest(spec)], &[secret], |_| {});
+        assert_eq!(worker.exit().await.code(), Some(1));
+        let log = worker.log();
+        assert!(log.lines().last().unwrap().contains(cause) && !log.contains("hunter2"), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn a_broken_subscription_holds_up_no_other_and_heals_when_mended() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let sound = db.manifest(json!({"sink": {"url": sink.url()}}));
+    let later = json!({"secretRef": {"name": "later"}});
+    let broken = db
+        .manifest(json!({"sink": {"url": sink.url()}, "consumerGroup": "mail", "mongodb": later}));
+    let worker = WorkerProcess::start(&[broken, sound], &[("mongodb/uri", &db.uri)], |_| {});
+    db.publish(0..1).await;
+    sink.wait_requests(1).await;
+    let problem = "mail/orders: mongodb.secretRef: there is no Secret \"later\"\n";
+    until_equal("/readyz", (503, problem.into()), async || worker.get("/readyz").await).await;
+
+    worker.set_secret("later/uri", &db.uri);
+    worker.wait_ready().await;
+    assert_eq!(sink.wait_requests(2).await[1].header("pulse-consumer-group"), "mail");
+}
