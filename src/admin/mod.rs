@@ -1,9 +1,24 @@
 //! Operating an installation: status, history, dead letters, seek, and taking over from Node.
+//!
+//! Like the store's, these futures must be awaited to the end, [`History::find`] apart.
 
+mod dead_letters;
+mod doctor;
 mod history;
+mod migration;
+mod seek;
+mod status;
+mod story;
 
+pub use dead_letters::{DeadLetters, Retried};
+pub use doctor::{Finding, Severity, diagnose};
 pub use history::History;
+pub use migration::MigrationPlan;
+pub use seek::{SeekPlan, SeekTarget};
+pub use status::{BacklogFigures, LastError, State, SubscriptionStatus, Worker};
+pub use story::{Fate, GroupFate, ShownEvent, Story};
 
 pub use crate::store::{
-    AttemptError, AttemptRecord, AttemptStatus, HistoryPage, HistoryQuery, LockState,
+    AttemptError, AttemptRecord, AttemptStatus, Converted, DeadLetter, DeadLetterFilter,
+    HistoryPage, HistoryQuery, LockState,
 };

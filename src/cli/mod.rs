@@ -1,15 +1,22 @@
 //! The `pulse` command: one file a command, for parsing and printing only.
 
+mod completions;
 mod crd;
 mod database;
+mod dead_letters;
+mod doctor;
+mod history;
+mod import;
 mod logging;
 mod manifests;
+mod migrate;
 mod operator;
-#[allow(dead_code)]
 mod output;
 mod publish;
 mod rollout;
-#[allow(dead_code)]
+mod seek;
+mod status;
+mod target;
 mod time;
 mod validate;
 mod worker;
@@ -36,6 +43,14 @@ enum Command {
     Worker(worker::Args),
     Publish(publish::Args),
     Validate(validate::Args),
+    Status(status::Args),
+    History(history::Args),
+    DeadLetters(dead_letters::Args),
+    Seek(seek::Args),
+    Import(import::Args),
+    Doctor(doctor::Args),
+    Migrate(migrate::Args),
+    Completions(completions::Args),
     /// Run the Kubernetes controller, in a pod or on a kubeconfig
     Operator(operator::Args),
     /// Follow, promote, abort or retry a PulseSubscription's rollout
@@ -50,6 +65,14 @@ impl Command {
             Self::Worker(args) => args.run().await,
             Self::Publish(args) => args.run().await,
             Self::Validate(args) => args.run(),
+            Self::Status(args) => args.run().await,
+            Self::History(args) => args.run().await,
+            Self::DeadLetters(args) => args.run().await,
+            Self::Seek(args) => args.run().await,
+            Self::Import(args) => args.run().await,
+            Self::Doctor(args) => args.run().await,
+            Self::Migrate(args) => args.run().await,
+            Self::Completions(args) => args.run(),
             Self::Operator(args) => operator::run(args).await,
             Self::Rollout(args) => rollout::run(args).await,
             Self::Crd => crd::run(),

@@ -74,6 +74,11 @@ pub fn printable(text: &str) -> String {
     safe
 }
 
+/// At most `width` characters of it.
+pub fn shortened(text: &str, width: usize) -> String {
+    text.char_indices().nth(width).map_or(text.into(), |(end, _)| format!("{}…", &text[..end]))
+}
+
 /// `1 event`, `2 events`.
 pub fn counted(count: u64, noun: &str) -> String {
     match (count, noun.strip_suffix('y')) {

@@ -50,7 +50,7 @@ enum Command {
 }
 
 /// The library's own text for a refusal repeats the server's whole answer.
-fn explain(error: kube::Error) -> Failure {
+pub(super) fn explain(error: kube::Error) -> Failure {
     match error {
         kube::Error::Api(status) => status.message.into(),
         other => format!("cannot use the Kubernetes API: {other}").into(),

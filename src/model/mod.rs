@@ -14,7 +14,7 @@ pub use event::{DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYT
 pub(crate) use ids::new_uuid;
 pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};
 pub use ordering::{HeadKey, Ordering, OrderingKey};
-pub use position::Position;
+pub use position::{Position, SETTLE_LAG};
 pub use retry::RetryPolicy;
 pub use settings::{DeclaredSettings, DeliveryMode, MAX_BATCH_SIZE, OffsetReset, Settings};
 pub use verdict::{Failure, FailureCode, Verdict};

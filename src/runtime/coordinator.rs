@@ -8,7 +8,10 @@ use super::{
     leader::Leadership,
     shared::{ERROR_PAUSE, Shared},
 };
-use crate::store::{Result, Subscription};
+use crate::{
+    model::LockToken,
+    store::{Result, Subscription},
+};
 
 /// Under a third of the lease, and within the 5 s in which new settings must take effect.
 const RENEW_INTERVAL: Duration = Duration::from_secs(3);
@@ -45,6 +48,9 @@ async fn step(shared: &Arc<Shared>, leadership: &mut Option<Leadership>) -> Resu
         if let Some(subscription) = store.renew_lease(key, held.token()).await? {
             adopt(shared, subscription);
             held.renewed(asked);
+            if let Some(held) = leadership.take_if(|_| shared.subscription().seek().is_some()) {
+                finish_seek(shared, &held.end().await).await?;
+            }
             return Ok(());
         }
     }
@@ -67,10 +73,19 @@ async fn step(shared: &Arc<Shared>, leadership: &mut Option<Leadership>) -> Resu
         {
             tracing::info!(subscription = %key, "leading discovery");
             adopt(shared, taken.clone());
-            *leadership = Leadership::begin(shared, taken, asked);
+            match taken.seek().and(taken.lease.token.as_ref()) {
+                Some(token) => finish_seek(shared, token).await?,
+                None => *leadership = Leadership::begin(shared, taken, asked),
+            }
         }
     }
     Ok(())
+}
+
+/// Carries out a recorded seek, in place of leading. It frees the lease when it is over.
+async fn finish_seek(shared: &Shared, token: &LockToken) -> Result<()> {
+    tracing::info!(subscription = %shared.key, "seeking");
+    shared.store.finish_seek(&shared.key, token, |_| !shared.stopping.is_cancelled()).await
 }
 
 fn adopt(shared: &Shared, subscription: Subscription) {

@@ -33,7 +33,7 @@ impl Default for Tuning {
             change_stream: false,
             lock_timeout: Duration::from_secs(30),
             history_retention: Some(7 * DAY),
-            settle_lag: Duration::from_secs(120),
+            settle_lag: crate::model::SETTLE_LAG,
             cleanup_interval: Duration::from_secs(60),
         }
     }

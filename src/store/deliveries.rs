@@ -145,7 +145,6 @@ impl NewDelivery {
             "consumerGroup": key.consumer_group.as_str(),
             "topic": key.topic.as_str(),
             "eventCreatedAt": *event_created_at,
-            "eventSequence": delivery.position.sequence,
             "status": status.as_str(),
             "attempt": i32::from(*claimed),
             "attempts": [],
@@ -155,6 +154,9 @@ impl NewDelivery {
             "attemptCreatedAt": lock.at,
             "nextAttemptAt": delivery.next_attempt_at,
         };
+        if !delivery.position.is_start() {
+            document.append(cstr!("eventSequence"), delivery.position.sequence);
+        }
         match &delivery.members {
             Some(ids) => {
                 let ids: RawArrayBuf = ids.iter().map(EventId::as_str).collect();

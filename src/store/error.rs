@@ -45,6 +45,14 @@ pub enum Error {
     BatchesNeedTransactions,
     #[error("{0} may still be on the format of Node Pulse 4.5.9 to 4.5.13; run `pulse migrate`")]
     MigrationRequired(SubscriptionKey),
+    #[error(
+        "a worker of Node Pulse 4.5.9 to 4.5.13 still serves {key}: {sign}; stop or upgrade it, and wait for its locks to run out"
+    )]
+    OldWorker { key: SubscriptionKey, sign: &'static str },
+    #[error(
+        "a Node consumer leads the discovery of {0}; stop it, or run a worker of ours, with or without a sink"
+    )]
+    NodeLeads(SubscriptionKey),
     #[error("there is no subscription {0}")]
     NoSubscription(SubscriptionKey),
     #[error("this client is already subscribed to {0}")]

@@ -106,7 +106,7 @@ impl HistoryQuery {
     }
 }
 
-fn time_of_uuid(id: &str) -> Option<DateTime> {
+pub(super) fn time_of_uuid(id: &str) -> Option<DateTime> {
     i64::from_str_radix(&id.get(..13)?.replace('-', ""), 16).ok().map(DateTime::from_millis)
 }
 

@@ -42,6 +42,8 @@ impl Store {
                 let literal = |(name, value)| (name, doc! {"$literal": value}.into());
                 fields.extend(SETTLED.write(&mark).into_iter().map(literal));
             }
+            // Carried out long after Node went on regardless, it would be a surprise.
+            fields.insert("seek", "$$REMOVE");
             // Node may have moved the cursor since it was read.
             fields.insert(INHERITED.0, format!("${}", CURSOR.0));
             fields.insert(INHERITED.1, format!("${}", CURSOR.1));

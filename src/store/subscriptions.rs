@@ -7,7 +7,7 @@ use mongodb::options::ReturnDocument;
 use super::{
     Error, Result, Store,
     error::{DUPLICATE_KEY, code},
-    indexes::{BY_GROUP_AND_TOPIC, DELIVERIES_BY_STATUS},
+    indexes::BY_GROUP_AND_TOPIC,
     query::{PositionFields, by_key, field, merged, node_number, number, text},
 };
 use crate::model::{
@@ -203,6 +203,9 @@ impl Store {
         });
         if let Some(start) = start {
             document.extend(merged(SETTLED.write(start), CURSOR.write(start)));
+            document.extend(
+                super::LegacyPosition::before(resume_at.map_or(now, Position::time)).fields(),
+            );
         }
         match self.subscriptions.insert_one(document).await {
             Err(error) if code(&error) != Some(DUPLICATE_KEY) => Err(error.into()),
@@ -264,18 +267,5 @@ impl Store {
         }
         self.update_subscription(key, doc! {}, doc! {"$set": {"control": fields}}).await?;
         Ok(())
-    }
-
-    /// Whether the subscription may still be on the format of Node Pulse 4.5.9 to 4.5.13.
-    /// Uses the deliveries' status index, which those versions have too.
-    pub async fn needs_migration(&self, subscription: &Subscription) -> Result<bool> {
-        if OBSOLETE_FIELDS.iter().any(|name| field(&subscription.document, name).is_some()) {
-            return Ok(true);
-        }
-        if subscription.lease.ours {
-            return Ok(false); // made or led by us since any old worker, and perhaps with no index yet
-        }
-        let stranded = merged(by_key(&subscription.key), doc! {"status": "pending"});
-        Ok(self.count(&self.deliveries, stranded, DELIVERIES_BY_STATUS, 1).await? > 0)
     }
 }

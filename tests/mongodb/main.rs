@@ -1,5 +1,6 @@
 //! Tests on real MongoDB. Run them with `make test-mongodb`.
 
+mod admin;
 mod core;
 mod faults;
 mod http_sink;

@@ -1,6 +1,7 @@
 //! The work that only the holder of the discovery lease does.
 
 mod discovery;
+mod legacy;
 mod look_ahead;
 mod maintenance;
 mod materialize;
@@ -34,6 +35,8 @@ struct Term {
     /// When the last answered renewal was sent.
     renewed: Mutex<Instant>,
     ended: CancellationToken,
+    /// Events with no sequence come first, so ordering waits until their first page is queued.
+    legacy_queued: CancellationToken,
 }
 
 impl Leadership {
@@ -43,9 +46,11 @@ impl Leadership {
             token: subscription.lease.token.clone()?,
             renewed: Mutex::new(asked),
             ended: shared.stopping.child_token(),
+            legacy_queued: CancellationToken::new(),
         });
         shared.flags.leading.set(true);
         let tasks = TaskTracker::new();
+        tasks.spawn(legacy::run(term.clone(), subscription.legacy_cursor()));
         tasks.spawn(discovery::run(term.clone(), subscription));
         tasks.spawn(sequencer::run(term.clone()));
         tasks.spawn(maintenance::reap(term.clone()));

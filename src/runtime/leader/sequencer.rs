@@ -38,6 +38,7 @@ pub(super) async fn run(term: Arc<Term>) {
     let mut sequencer =
         Sequencer { shared: shared.clone(), keys: Default::default(), pacer, event_size };
     let mut wait = Duration::ZERO;
+    term.wait(term.legacy_queued.cancelled()).await;
     while term.wait(shared.sequencer.wait(wait)).await {
         wait = term.or_pause("ordering", sequencer.step().await);
     }

@@ -1,0 +1,143 @@
+//! Replaying a topic from an earlier place, or skipping to a later one.
+
+use std::time::Duration;
+
+use bson::DateTime;
+use serde::Serialize;
+
+use crate::{
+    Error, Result,
+    model::{Invalid, Position, SETTLE_LAG, WorkerId},
+    store::{
+        DeliveryStatus::{self, DeadLetter, Pending, Processing},
+        Seek, Store, Subscription,
+    },
+};
+
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum SeekTarget {
+    Earliest,
+    Latest,
+    /// The start of its second.
+    Time(DateTime),
+}
+
+/// What a seek will do, as things stand. The figures count events.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SeekPlan {
+    #[serde(skip)]
+    seek: Seek,
+    /// Already discovered, and to be delivered from a first attempt.
+    pub replayed: u64,
+    /// Owed now, and never to be delivered.
+    pub skipped: u64,
+    /// Dead letters that make way for the replay.
+    pub dead_letters_removed: u64,
+}
+
+impl SeekPlan {
+    pub async fn new(
+        store: &Store,
+        subscription: &Subscription,
+        target: SeekTarget,
+    ) -> Result<Self> {
+        let Subscription { key, cursor, .. } = subscription;
+        refuse_node_leader(store, subscription)?;
+        let (position, time) = match target {
+            SeekTarget::Earliest => (Position::start(), Position::start().time()),
+            SeekTarget::Latest => {
+                let newest = store.newest_position(&key.topic).await?;
+                (newest.map_or(cursor.clone(), |it| it.max(cursor.clone())), store.now())
+            }
+            SeekTarget::Time(time) => {
+                Invalid::unless(time <= store.now(), "to", "is in the future; use latest")?;
+                (Position::before(time), Position::before(time).time())
+            }
+        };
+        let mut seek = Seek { position, time, forward: false };
+        // The cursor runs ahead of what is delivered, so it alone does not tell the direction.
+        let discovered = store.count_events_between(&key.topic, &seek.position, cursor).await?
+            + store.count_legacy_passed_by(subscription, time, false).await?;
+        let owed = store.count_doomed(key, &seek, &[Pending, Processing]).await?;
+        let forward =
+            target == SeekTarget::Latest || target != SeekTarget::Earliest && discovered <= owed;
+        seek.forward = forward;
+        // A batch is removed whole, so one that still owes earlier events takes the replay back.
+        while !seek.forward && !seek.position.is_start() {
+            let firsts = store.first_members_after(key, &seek.position).await?;
+            let events = store.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
+            let Some(first) = events.into_iter().map(|it| it.position).min() else { break };
+            let before = Position { event_id: "".into(), ..first };
+            if before >= seek.position {
+                break;
+            }
+            seek.position = before;
+        }
+        let doomed =
+            async |statuses: &[DeliveryStatus]| store.count_doomed(key, &seek, statuses).await;
+        let (mut replayed, mut skipped) = (0, 0);
+        if forward {
+            skipped = store.count_events_between(&key.topic, cursor, &seek.position).await?
+                + doomed(&[Pending, Processing]).await?;
+        } else {
+            replayed = store.count_events_between(&key.topic, &seek.position, cursor).await?;
+        }
+        let legacy = store.count_legacy_passed_by(subscription, seek.time, forward).await?;
+        *(if forward { &mut skipped } else { &mut replayed }) += legacy;
+        let dead_letters_removed = doomed(&[DeadLetter]).await?;
+        Ok(Self { seek, replayed, skipped, dead_letters_removed })
+    }
+
+    pub fn is_forward(&self) -> bool {
+        self.seek.forward
+    }
+
+    /// Records the seek and returns once it is finished, by a leading worker or else here.
+    /// `progress` is told how many more deliveries were deleted here.
+    pub async fn carry_out(
+        &self,
+        store: &Store,
+        subscription: &Subscription,
+        mut progress: impl FnMut(u64),
+    ) -> Result<()> {
+        let (key, owner) = (&subscription.key, WorkerId::generate());
+        let mut recorded = false;
+        loop {
+            let mut seen =
+                store.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone()))?;
+            if recorded && seen.lease.ours && seen.seek().is_none() {
+                return Ok(());
+            }
+            refuse_node_leader(store, &seen)?;
+            // Taking the lease after Node drops a recorded seek.
+            recorded &= seen.lease.ours;
+            let mut lease = None;
+            if !seen.lease.is_held(store.now())
+                && let Some(taken) = store.take_lease(&seen, &owner, SETTLE_LAG).await?
+            {
+                (lease, seen) = (taken.lease.token.clone(), taken);
+            }
+            recorded = recorded || store.record_seek(&seen, &self.seek).await?;
+            if let Some(token) = lease {
+                store
+                    .finish_seek(key, &token, |deleted| {
+                        progress(deleted);
+                        true
+                    })
+                    .await?;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+}
+
+/// Node would go on discovering from the cursor that it holds in memory.
+fn refuse_node_leader(store: &Store, subscription: &Subscription) -> Result<()> {
+    if subscription.lease.is_held(store.now()) && !subscription.lease.ours {
+        return Err(Error::NodeLeads(subscription.key.clone()));
+    }
+    Ok(())
+}

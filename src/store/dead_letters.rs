@@ -1,0 +1,223 @@
+//! Finding, retrying and discarding dead letters.
+
+use bson::{Bson, DateTime, Document, RawDocument, doc};
+use mongodb::Cursor;
+use serde::Serialize;
+
+use super::{
+    AttemptError, DeliveryStatus, Result, Store, Subscription,
+    attempts::{as_rfc3339, events_held, expiry_of},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
+    outcomes::EXPIRY_HELD,
+    query::{Keys, any_of, by_key, collect, count_in, field, merged, statement, text},
+};
+use crate::model::{EventId, Position, SubscriptionKey, new_uuid};
+
+/// Events in one round of a retry or a discard.
+const ROUND_EVENTS: usize = 1000;
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeadLetter {
+    pub delivery_id: String,
+    #[serde(flatten)]
+    pub key: SubscriptionKey,
+    /// For a batch, its last event.
+    pub event_id: EventId,
+    pub event_ids: Vec<EventId>,
+    pub attempts: u64,
+    #[serde(serialize_with = "as_rfc3339")]
+    pub ended_at: Option<DateTime>,
+    #[serde(serialize_with = "as_rfc3339")]
+    pub expires_at: Option<DateTime>,
+    pub error: AttemptError,
+}
+
+impl DeadLetter {
+    fn decode(key: &SubscriptionKey, document: &RawDocument) -> Option<Self> {
+        let event_id = event_id_of(document)?;
+        let members = document.get_array("eventIds").into_iter().flatten();
+        let mut event_ids: Vec<_> =
+            members.filter_map(|id| Some(id.ok()?.as_str()?.into())).collect();
+        if event_ids.is_empty() {
+            event_ids.push(event_id.clone());
+        }
+        Some(Self {
+            delivery_id: text(field(document, "_id")?),
+            key: key.clone(),
+            event_id,
+            event_ids,
+            attempts: count_in(document, "finalAttempt"),
+            ended_at: document.get_datetime("endedAt").ok(),
+            expires_at: expiry_of(document),
+            error: AttemptError::of(document).unwrap_or_default(),
+        })
+    }
+}
+
+/// Every filter that is set must match.
+#[derive(Debug, Clone, Default)]
+pub struct DeadLetterFilter {
+    /// Each delivery's `eventId`.
+    pub ids: Option<Vec<EventId>>,
+    /// Inclusive, on when the last attempt ended.
+    pub since: Option<DateTime>,
+    pub until: Option<DateTime>,
+    /// Text in the error's code, name or message. The case of ASCII letters does not matter.
+    pub error: Option<String>,
+}
+
+impl DeadLetterFilter {
+    fn query(&self, key: &SubscriptionKey) -> (Document, Keys) {
+        let mut all = vec![merged(by_key(key), doc! {"status": DeliveryStatus::DeadLetter})];
+        all.extend(self.ids.iter().map(|ids| by_events(key, ids)));
+        all.extend(self.since.map(|since| doc! {"endedAt": {"$gte": since}}));
+        all.extend(self.until.map(|until| doc! {"endedAt": {"$lte": until}}));
+        if let Some(wanted) = &self.error {
+            let part = |input| doc! {"$convert": {"input": input, "to": "string", "onError": "", "onNull": ""}};
+            let whole = doc! {"$concat": [
+                part("$error.code"), " ", part("$error.name"), ": ", part("$error.message"),
+            ]};
+            let wanted = doc! {"$literal": wanted.to_ascii_lowercase()};
+            let found_at = doc! {"$indexOfBytes": [{"$toLower": whole}, wanted]};
+            all.push(doc! {"$expr": {"$gte": [found_at, 0]}});
+        }
+        let index = if self.ids.is_some() { DELIVERIES_BY_EVENT } else { DELIVERIES_BY_STATUS };
+        (doc! {"$and": all}, index)
+    }
+}
+
+/// One pass along an index, so a retry that fails again is not met a second time.
+pub(crate) struct DeadLetterScan {
+    key: SubscriptionKey,
+    cursor: Cursor<Document>,
+}
+
+impl DeadLetterScan {
+    /// Empty at the end.
+    pub async fn next_round(&mut self) -> Result<Vec<DeadLetter>> {
+        let (mut round, mut events) = (Vec::new(), 0);
+        while events < ROUND_EVENTS && self.cursor.advance().await? {
+            if let Some(letter) = DeadLetter::decode(&self.key, self.cursor.current()) {
+                events += letter.event_ids.len();
+                round.push(letter);
+            }
+        }
+        Ok(round)
+    }
+}
+
+fn still_dead<'a>(key: &SubscriptionKey, ids: impl IntoIterator<Item = &'a EventId>) -> Document {
+    merged(by_events(key, ids), doc! {"status": DeliveryStatus::DeadLetter})
+}
+
+impl Store {
+    fn find_dead_letters(
+        &self,
+        key: &SubscriptionKey,
+        filter: &DeadLetterFilter,
+    ) -> mongodb::action::Find<'_, Document> {
+        let (query, index) = filter.query(key);
+        self.deliveries.find(query).hint(index.hint()).projection(doc! {"attempts": 0})
+    }
+
+    /// Those of the newest events first. Uses the status index, or with ids the unique one.
+    pub async fn dead_letters(
+        &self,
+        key: &SubscriptionKey,
+        filter: &DeadLetterFilter,
+        limit: u32,
+    ) -> Result<Vec<DeadLetter>> {
+        let newest = doc! {"eventSequence": -1, "eventId": -1};
+        let find = self.find_dead_letters(key, filter).sort(newest).limit(limit.into());
+        collect(find.await?, |document| DeadLetter::decode(key, document)).await
+    }
+
+    /// How many events the matching dead letters hold.
+    pub(crate) async fn count_dead_letters(
+        &self,
+        key: &SubscriptionKey,
+        filter: &DeadLetterFilter,
+    ) -> Result<u64> {
+        let (query, index) = filter.query(key);
+        self.count_held_events(query, index).await
+    }
+
+    /// How many events the matching deliveries hold.
+    pub(super) async fn count_held_events(&self, filter: Document, index: Keys) -> Result<u64> {
+        let sums = doc! {"_id": null, "events": {"$sum": events_held()}};
+        let stages = [doc! {"$match": filter}, doc! {"$group": sums}];
+        let cursor = self.deliveries.aggregate(stages).hint(index.hint()).await?;
+        let sums = collect(cursor, |it| Some(count_in(it, "events")));
+        Ok(sums.await?.pop().unwrap_or_default())
+    }
+
+    pub(crate) async fn scan_dead_letters(
+        &self,
+        key: &SubscriptionKey,
+        filter: &DeadLetterFilter,
+    ) -> Result<DeadLetterScan> {
+        let cursor = self.find_dead_letters(key, filter).batch_size(ROUND_EVENTS as u32).await?;
+        Ok(DeadLetterScan { key: key.clone(), cursor })
+    }
+
+    /// The `eventId` of the delivery with this `_id`.
+    pub(crate) async fn delivery_named(
+        &self,
+        key: &SubscriptionKey,
+        id: &str,
+    ) -> Result<Option<EventId>> {
+        let find = self.deliveries.find(merged(by_key(key), doc! {"_id": id})).hint(BY_ID.hint());
+        Ok(collect(find.projection(doc! {"eventId": 1}).await?, event_id_of).await?.pop())
+    }
+
+    /// Those of the events that are still stored, read from the `_id` index alone.
+    pub(crate) async fn existing_events(&self, ids: &[&EventId]) -> Result<Vec<EventId>> {
+        let find = self.events.find(doc! {"_id": any_of(ids.iter().copied())}).hint(BY_ID.hint());
+        let cursor = find.projection(doc! {"_id": 1}).batch_size(ids.len() as u32 + 1).await?;
+        collect(cursor, |event| event.get_str("_id").ok().map(Into::into)).await
+    }
+
+    /// Queues dead letters again as untried, keeping their attempts. Uses the unique index.
+    pub(crate) async fn requeue_dead_letters(
+        &self,
+        key: &SubscriptionKey,
+        letters: &[&DeadLetter],
+    ) -> Result<()> {
+        let now = self.now();
+        let statements = letters.iter().map(|letter| {
+            let queued = doc! {
+                "status": DeliveryStatus::Pending, "attempt": 0, "updatedAt": now,
+                "attemptId": new_uuid(), "attemptCreatedAt": now, "nextAttemptAt": now,
+            };
+            let ended = doc! {
+                "finalAttempt": "", "endedAt": "", "error": "", "expiresAt": "",
+                "expiredEventCount": "", "headKey": "", "suspectSince": "", "canaryToken": "",
+            };
+            let update = doc! {"$set": queued, "$unset": ended};
+            statement(still_dead(key, [&letter.event_id]), update, DELIVERIES_BY_EVENT)
+        });
+        self.update_deliveries(statements.collect()).await.map(drop)
+    }
+
+    /// Deletes those that the settled mark has passed. A sweep would take the absence of another
+    /// for a skipped event, so it stays as a finished delivery until cleanup may remove it. Uses
+    /// the unique index.
+    pub(crate) async fn discard_dead_letters(
+        &self,
+        subscription: &Subscription,
+        letters: &[DeadLetter],
+    ) -> Result<()> {
+        let dead = still_dead(&subscription.key, letters.iter().map(|it| &it.event_id));
+        let settled = DELIVERY_POSITION.between(&Position::start(), Some(&subscription.settled));
+        let delete = self.deliveries.delete_many(merged(dead.clone(), settled));
+        delete.hint(DELIVERIES_BY_EVENT.hint()).await?;
+        let finished = doc! {"$set": {
+            "status": DeliveryStatus::Success, "discardedAt": self.now(), "error": "$$REMOVE",
+            "expiresAt": {"$ifNull": ["$expiresAt", EXPIRY_HELD]},
+        }};
+        let update = statement(dead, Bson::from(vec![finished]), DELIVERIES_BY_EVENT);
+        self.update_deliveries(vec![update]).await.map(drop)
+    }
+}

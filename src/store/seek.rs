@@ -1,0 +1,232 @@
+//! Moving a subscription to another place in its topic.
+//!
+//! The target is recorded on the subscription, and whoever holds the discovery lease carries it
+//! out in place of discovering: a worker, or with none the command. So nothing races it, and any
+//! leader finishes one that was interrupted.
+
+use bson::{DateTime, Document, doc};
+
+use super::{
+    DeliveryStatus::{self, DeadLetter, Pending, Processing},
+    Result, Store, Subscription,
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
+    lease::held_by,
+    legacy::LegacyPosition,
+    query::{PositionFields, by_key, collect, merged},
+    subscriptions::{CURSOR, INHERITED, SETTLED},
+};
+use crate::model::{EventId, LockToken, Position, SubscriptionKey};
+
+const TARGET: PositionFields = PositionFields("sequence", "eventId");
+const DELETE_BATCH: i64 = 2000;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Seek {
+    /// The next event delivered is the first after this.
+    pub position: Position,
+    /// The same place, for events with no sequence.
+    pub time: DateTime,
+    /// Skips what is owed up to the position. Otherwise it replays what follows.
+    pub forward: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum SeekStep {
+    Deleted(u64),
+    /// Only deliveries in flight are left.
+    Waiting,
+    /// The lease is free again, whether this ended the seek or had already lost it.
+    Over,
+}
+
+impl Subscription {
+    /// A seek that is recorded and not yet finished.
+    pub fn seek(&self) -> Option<Seek> {
+        let seek = self.document.get_document("seek").ok()?;
+        Some(Seek {
+            position: TARGET.read(seek)?,
+            time: seek.get_datetime("time").ok()?,
+            forward: seek.get_bool("forward").ok()?,
+        })
+    }
+}
+
+impl Seek {
+    /// The deliveries that it removes, among those of these statuses: one filter for events with
+    /// a sequence, and one for those without.
+    fn doomed(&self, key: &SubscriptionKey, statuses: &[DeliveryStatus]) -> [Document; 2] {
+        let (sequenced, created) = if self.forward {
+            (DELIVERY_POSITION.between(&Position::start(), Some(&self.position)), "$lt")
+        } else {
+            (DELIVERY_POSITION.between(&self.position, None), "$gte")
+        };
+        let legacy = doc! {"eventSequence": null, "eventCreatedAt": {created: self.time}};
+        let statuses =
+            statuses.iter().filter(|it| !self.forward || [Pending, Processing].contains(it));
+        let subject = merged(by_key(key), doc! {"status": {"$in": statuses.collect::<Vec<_>>()}});
+        [sequenced, legacy].map(|range| merged(subject.clone(), range))
+    }
+
+    /// The update that puts the cursors and the mark there. It may be repeated.
+    fn arrival(&self, subscription: &Subscription) -> (Document, Document) {
+        let Subscription { cursor, settled, .. } = subscription;
+        let (target, legacy) = (&self.position, LegacyPosition::before(self.time));
+        if self.forward {
+            let mut set = subscription.legacy_cursor().max(legacy).fields();
+            if !target.is_start() {
+                set.extend(merged(
+                    CURSOR.write(cursor.max(target)),
+                    SETTLED.write(settled.max(target)),
+                ));
+            }
+            return (set, doc! {});
+        }
+        let mut set = subscription.legacy_cursor().min(legacy).fields();
+        let mut unset = doc! {};
+        let inherited = subscription.inherited.clone().unwrap_or_else(Position::start);
+        // Events may still appear between a mark and a target above it.
+        for (fields, position) in
+            [(CURSOR, target), (SETTLED, settled.min(target)), (INHERITED, target.min(&inherited))]
+        {
+            if position.is_start() {
+                unset.extend(fields.ascending());
+            } else {
+                set.extend(fields.write(position));
+            }
+        }
+        (set, unset)
+    }
+}
+
+impl Store {
+    /// Records a seek, replacing any other. False unless the last leader is one of ours.
+    pub(crate) async fn record_seek(&self, seen: &Subscription, seek: &Seek) -> Result<bool> {
+        let Some(token) = seen.lease.token.as_ref().filter(|_| seen.lease.ours) else {
+            return Ok(false);
+        };
+        let target =
+            merged(TARGET.write(&seek.position), doc! {"time": seek.time, "forward": seek.forward});
+        let update = doc! {"$set": {"seek": target}};
+        Ok(self.update_subscription(&seen.key, held_by(token), update).await?.is_some())
+    }
+
+    /// Carries out the recorded seek, for the holder of the lease, and frees the lease. After
+    /// each step `go_on` is told how many deliveries it deleted.
+    pub(crate) async fn finish_seek(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+        mut go_on: impl FnMut(u64) -> bool,
+    ) -> Result<()> {
+        loop {
+            let deleted = match self.advance_seek(key, token).await? {
+                SeekStep::Over => return Ok(()),
+                SeekStep::Deleted(count) => count,
+                SeekStep::Waiting => {
+                    tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                    0
+                }
+            };
+            if !go_on(deleted) {
+                return self.release_lease(key, token).await;
+            }
+        }
+    }
+
+    /// One bounded step, which renews the lease. Uses the status index, then the unique one.
+    async fn advance_seek(&self, key: &SubscriptionKey, token: &LockToken) -> Result<SeekStep> {
+        let Some(subscription) = self.renew_lease(key, token).await? else {
+            return Ok(SeekStep::Over);
+        };
+        let Some(seek) = subscription.seek() else {
+            return self.release_lease(key, token).await.map(|()| SeekStep::Over);
+        };
+        let recorded = bson::Bson::try_from(
+            subscription.document.get("seek")?.unwrap_or(bson::RawBsonRef::Null),
+        )?;
+        let guard = merged(held_by(token), doc! {"seek": recorded});
+        let (mut set, mut unset) = seek.arrival(&subscription);
+        // The cursor goes back first: if this stops halfway, what it deleted is discovered again.
+        if !seek.forward {
+            let update = doc! {"$set": &set, "$unset": &unset};
+            if self.update_subscription(key, guard.clone(), update).await?.is_none() {
+                return Ok(SeekStep::Deleted(0));
+            }
+        }
+        let doomed = seek.doomed(key, &DeliveryStatus::ALL);
+        let idle = doc! {"lockedUntil": {"$not": {"$gt": self.now()}}};
+        for filter in &doomed {
+            let find = self.deliveries.find(merged(filter.clone(), idle.clone()));
+            let find = find.hint(DELIVERIES_BY_STATUS.hint()).projection(doc! {"eventId": 1});
+            let ids = collect(find.limit(DELETE_BATCH).await?, event_id_of).await?;
+            if !ids.is_empty() {
+                let still = doc! {"$and": [by_events(key, &ids), filter, &idle]};
+                let deleted = self.deliveries.delete_many(still).hint(DELIVERIES_BY_EVENT.hint());
+                return Ok(SeekStep::Deleted(deleted.await?.deleted_count));
+            }
+        }
+        for filter in doomed {
+            let filter = merged(filter, doc! {"eventId": {"$type": "string"}});
+            if self.count(&self.deliveries, filter, DELIVERIES_BY_STATUS, 1).await? > 0 {
+                return Ok(SeekStep::Waiting);
+            }
+        }
+        // A new token: no write from before the seek can land, and the next leader starts afresh.
+        let next = LockToken::generate();
+        set.extend(doc! {
+            "discoveryLockToken": &next, "settledToken": &next,
+            "discoveryLockedUntil": DateTime::from_millis(0), "updatedAt": self.now(),
+        });
+        unset.insert("seek", 1);
+        let ended =
+            self.update_subscription(key, guard, doc! {"$set": set, "$unset": unset}).await?;
+        Ok(if ended.is_some() { SeekStep::Over } else { SeekStep::Deleted(0) })
+    }
+
+    /// Of these statuses, how many events are in the deliveries that the seek removes.
+    pub(crate) async fn count_doomed(
+        &self,
+        key: &SubscriptionKey,
+        seek: &Seek,
+        statuses: &[DeliveryStatus],
+    ) -> Result<u64> {
+        let mut events = 0;
+        for filter in seek.doomed(key, statuses) {
+            events += self.count_held_events(filter, DELIVERIES_BY_STATUS).await?;
+        }
+        Ok(events)
+    }
+
+    /// Uses the position index.
+    pub(crate) async fn count_events_between(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: &Position,
+    ) -> Result<u64> {
+        let range = super::events::EVENT_POSITION.between(after, Some(through));
+        self.count(&self.events, merged(doc! {"topic": topic}, range), EVENTS_BY_POSITION, u64::MAX)
+            .await
+    }
+
+    /// The first events of the earliest batches after a position that have not succeeded. Uses
+    /// the status index.
+    pub(crate) async fn first_members_after(
+        &self,
+        key: &SubscriptionKey,
+        after: &Position,
+    ) -> Result<Vec<EventId>> {
+        let unfinished =
+            merged(by_key(key), doc! {"status": {"$in": [Pending, Processing, DeadLetter]}});
+        let find = self
+            .deliveries
+            .find(merged(unfinished, DELIVERY_POSITION.between(after, None)))
+            .hint(DELIVERIES_BY_STATUS.hint())
+            .sort(DELIVERY_POSITION.ascending())
+            .projection(doc! {"eventId": 1, "eventIds": {"$slice": 1}})
+            .limit(1000);
+        collect(find.await?, |it| Some(it.get_array("eventIds").ok()?.get_str(0).ok()?.into()))
+            .await
+    }
+}

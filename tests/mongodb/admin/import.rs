@@ -1,0 +1,79 @@
+use bson::{Document, doc};
+use serde_json::{Value, json};
+
+use super::node_databases::{VERSIONS, load};
+use crate::support::{TestDb, WorkerProcess, quick_on};
+
+/// What Node compares at start-up, and the cursors.
+async fn settings_and_cursors(db: &TestDb) -> Vec<Document> {
+    let ours = |name: &str| {
+        ["discoveryLock", "settled", "inherited", "updatedAt", "lastInsert"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    };
+    let all = db.find("subscriptions", doc! {}).await.into_iter();
+    all.map(|it| it.into_iter().filter(|(name, _)| !ours(name)).collect()).collect()
+}
+
+#[tokio::test]
+async fn importing_and_running_the_manifests_changes_no_setting_and_no_cursor() {
+    for version in VERSIONS {
+        let db = load(version).await;
+        let before = db.snapshot().await;
+        let yaml = db.run(&["import"]).await.ok();
+        assert_eq!(db.snapshot().await, before);
+        db.run_with(&["validate", "-f", "-"], yaml.as_bytes()).await.ok();
+        let manifests: Vec<Value> = serde_saphyr::from_multiple(&yaml).unwrap();
+        assert_eq!(manifests.len() as u64, db.count("subscriptions", doc! {}).await);
+
+        db.run(&["migrate", "--yes"]).await.ok();
+        // With nothing to discover, a cursor has no reason to move.
+        db.collection("events").delete_many(doc! {}).await.unwrap();
+        let before = settings_and_cursors(&db).await;
+        let mut worker = WorkerProcess::start(&manifests, &[("mongodb/uri", &db.uri)], |_| {});
+        worker.wait_ready().await;
+        worker.terminate().await;
+        assert_eq!(settings_and_cursors(&db).await, before);
+    }
+}
+
+#[tokio::test]
+async fn a_manifest_carries_the_stored_settings_and_the_retention_that_node_uses() {
+    let db = load("4.5.18").await;
+    let yaml = db.run(&["import", "-t", "page.viewed", "-n", "shop", "--secret", "db"]).await.ok();
+    let manifest: Value = serde_saphyr::from_str(&yaml).unwrap();
+    assert_eq!(manifest["metadata"], json!({"name": "analytics-page-viewed", "namespace": "shop"}));
+    let expected = json!({
+        "mongodb": {"secretRef": {"name": "db", "key": "uri"}, "database": db.db.name()},
+        "consumerGroup": "analytics", "topic": "page.viewed", "configVersion": 0,
+        "offsetReset": "earliest", "delivery": "at-least-once", "maxRetries": 1, "retryDelayMs": 1200,
+        "retryBackoffMultiplier": 2.0, "ordered": false, "batchSize": 3, "historyRetentionMs": 0,
+    });
+    assert_eq!(manifest["spec"], expected);
+}
+
+#[tokio::test]
+async fn odd_names_stay_text_and_what_no_manifest_can_state_is_reported() {
+    let db = TestDb::new().await;
+    let topics = ["0755", "a: b\n---\nkind: x", "fraction", "managed", "no"];
+    for topic in topics {
+        let (key, declared) =
+            (pulse::model::SubscriptionKey::new("g", topic), quick_on(topic).settings);
+        db.store.declare_subscription(&key, &declared).await.unwrap();
+    }
+    let set = async |topic, fields| {
+        db.collection("subscriptions")
+            .update_one(doc! {"topic": topic}, doc! {"$set": fields})
+            .await
+            .unwrap()
+    };
+    set("fraction", doc! {"retryDelayMs": 0.5}).await;
+    set("managed", doc! {"owner": {"cluster": "c", "namespace": "shop", "name": "mine"}}).await;
+    let ran = db.run(&["import"]).await.fails("Cannot import g/fraction");
+    assert!(ran.err.contains("shop/mine manages it"));
+    db.run_with(&["validate", "-f", "-"], ran.out.as_bytes()).await.ok();
+    let manifests: Vec<Value> = serde_saphyr::from_multiple(&ran.out).unwrap();
+    let printed: Vec<_> =
+        manifests.iter().map(|it| it["spec"]["topic"].as_str().unwrap()).collect();
+    assert_eq!(printed, [topics[0], topics[1], topics[4]]);
+}

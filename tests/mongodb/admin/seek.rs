@@ -1,0 +1,130 @@
+use std::process::Stdio;
+
+use bson::{DateTime, Timestamp, doc};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::on_pair;
+use crate::support::{Inbox, TOPIC, TestDb, quick, until_equal};
+
+/// Event N was published at minute N of 2020.
+async fn ten_minutes() -> TestDb {
+    let db = TestDb::new().await;
+    let events = (0..10u32).map(|n| {
+        let time = 1_577_836_800 + 60 * n;
+        doc! {
+            "_id": format!("e{n}"), "topic": TOPIC, "data": {"n": n}, "sequence": Timestamp { time, increment: 1 },
+            "createdAt": DateTime::from_millis(i64::from(time) * 1000),
+        }
+    });
+    db.collection("events").insert_many(events).await.unwrap();
+    db
+}
+
+const MINUTE_6: &str = "2020-01-01T00:06:00Z";
+
+async fn seek(db: &TestDb, place: &str) -> (u64, u64) {
+    let report = db.json(&on_pair(&["seek", "--to", place, "--yes"])).await;
+    (report["replayed"].as_u64().unwrap(), report["skipped"].as_u64().unwrap())
+}
+
+async fn drain(db: &TestDb, listener: pulse::Listener) -> Inbox {
+    let (pulse, inbox) = (db.pulse().await, Inbox::default());
+    inbox.accept_all(&pulse, listener).await;
+    db.wait_drained().await;
+    pulse.close().await;
+    inbox
+}
+
+#[tokio::test]
+async fn seeking_back_replays_from_the_time_and_keeps_earlier_dead_letters() {
+    let db = ten_minutes().await;
+    db.consume_all(quick(), |n| n == 2 || n == 8).await;
+    let before = db.snapshot().await;
+    let plan = db.json(&on_pair(&["seek", "--to", MINUTE_6, "--dry-run"])).await;
+    assert_eq!(plan, json!({"replayed": 4, "skipped": 0, "deadLettersRemoved": 1, "dryRun": true}));
+    db.run(&on_pair(&["seek", "--to", MINUTE_6])).await.fails("add --yes");
+    db.run(&on_pair(&["seek", "--to", "2999-01-01T00:00:00Z", "--yes"])).await.fails("future");
+    assert_eq!(db.snapshot().await, before);
+
+    assert_eq!(seek(&db, MINUTE_6).await, (4, 0));
+    drain(&db, quick()).await.assert_once_each(6..10);
+    assert_eq!(db.backlog().await.dead_letters, 1);
+    assert_eq!(seek(&db, "earliest").await, (10, 0));
+    drain(&db, quick()).await.assert_once_each(0..10);
+}
+
+#[tokio::test]
+async fn seeking_forward_skips_what_is_owed_whether_discovered_or_not() {
+    let db = ten_minutes().await;
+    db.discover_only(quick(), &"e9".into()).await;
+    assert_eq!(seek(&db, MINUTE_6).await, (0, 6));
+    drain(&db, quick()).await.assert_once_each(6..10);
+
+    db.publish(10..15).await;
+    assert_eq!(seek(&db, "latest").await, (0, 5));
+    db.publish(15..17).await;
+    drain(&db, quick()).await.assert_once_each(15..17);
+}
+
+#[tokio::test]
+async fn a_failed_batch_across_the_target_loses_none_of_its_events() {
+    let db = ten_minutes().await;
+    db.consume_all(super::batched(quick(), 4), |n| n == 4).await;
+    assert_eq!(seek(&db, MINUTE_6).await, (6, 0));
+    drain(&db, super::batched(quick(), 4)).await.assert_once_each(4..10);
+}
+
+#[tokio::test]
+async fn a_running_worker_finishes_a_seek_whose_command_was_killed() {
+    let db = ten_minutes().await;
+    let (pulse, inbox, release) = (db.pulse().await, Inbox::default(), CancellationToken::new());
+    inbox.hold_until(&pulse, quick(), &release).await;
+    inbox.wait_calls(10).await;
+    db.wait_cursor(&"e9".into()).await;
+    let mut command = db
+        .command(&on_pair(&["seek", "--to", "earliest", "--yes"]))
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
+    until_equal("the cursor at the start", true, async || {
+        db.subscription().await.cursor.is_start()
+    })
+    .await;
+    command.kill().await.unwrap();
+    assert_eq!(db.json(&["status"]).await["subscriptions"][0]["state"], "Seeking");
+    assert_eq!(db.count("deliveries", doc! {"status": "v2-processing"}).await, 10);
+
+    release.cancel();
+    inbox.wait_calls(20).await;
+    db.wait_drained().await;
+    let mut numbers = inbox.numbers().split_off(10);
+    numbers.sort();
+    assert_eq!((numbers, db.subscription().await.seek()), (Vec::from_iter(0..10), None));
+}
+
+#[tokio::test]
+async fn a_seek_killed_with_no_worker_is_finished_by_the_next_and_refused_under_node() {
+    let db = ten_minutes().await;
+    db.consume_all(quick(), |_| false).await;
+    let set = async |suffix, filter, fields| {
+        db.collection(suffix).update_one(filter, doc! {"$set": fields}).await.unwrap()
+    };
+    let (later, past) = (db.store.now().saturating_add_millis(600_000), DateTime::from_millis(0));
+    // A live lock holds the command up halfway.
+    set("deliveries", doc! {"eventId": "e7"}, doc! {"lockedUntil": later}).await;
+    let mut command = db.command(&on_pair(&["seek", "--to", MINUTE_6, "--yes"])).spawn().unwrap();
+    until_equal("deliveries", 7, async || db.count("deliveries", doc! {}).await).await;
+    command.kill().await.unwrap();
+    set("deliveries", doc! {"eventId": "e7"}, doc! {"lockedUntil": past}).await;
+    set("subscriptions", doc! {}, doc! {"discoveryLockedUntil": past}).await;
+    drain(&db, quick()).await.assert_once_each(6..10);
+
+    set(
+        "subscriptions",
+        doc! {},
+        doc! {"discoveryLockToken": "node's", "discoveryLockedUntil": later},
+    )
+    .await;
+    db.run(&on_pair(&["seek", "--to", "earliest", "--yes"])).await.fails("a Node consumer leads");
+}
