@@ -116,6 +116,20 @@ async fn an_impossible_retry_schedule_is_named_and_never_stored() {
     assert_heals(&env, "orders").await;
 }
 
+#[tokio::test]
+async fn a_malformed_signing_key_is_named_before_a_pod_starts() {
+    let env = TestEnv::start("bad-key").await;
+    env.put_secret("signing", &[("key", "not a s3cr3t key")]).await;
+    env.declare("orders", json!({"sink": {"signingSecretRef": {"name": "signing", "key": "key"}}}))
+        .await;
+    assert_reported(&env, "orders", "InvalidSecret", "signingSecretRef", true).await;
+    assert!(!env.get("psub/orders").await.to_string().contains("s3cr3t"));
+    assert_eq!(env.worker_pods("orders").await, Vec::<Value>::new());
+
+    env.put_secret("signing", &[("key", &format!("whsec_{}", "A".repeat(32)))]).await;
+    assert_heals(&env, "orders").await;
+}
+
 async fn assert_reported(env: &TestEnv, name: &str, reason: &str, mentions: &str, stalls: bool) {
     let reported = |psub: &Value| condition(psub, "Ready")["reason"] == reason;
     let psub = env.wait_for(name, reason, reported).await;

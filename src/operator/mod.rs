@@ -61,8 +61,8 @@ pub struct Options {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot listen on {0}: {1}")]
-    Listen(SocketAddr, std::io::Error),
+    #[error("cannot listen on {0:?}: {1}")]
+    Listen(Vec<SocketAddr>, std::io::Error),
     #[error(
         "cannot read the namespace kube-system, whose UID names this cluster ({0}); set PULSE_CLUSTER_NAME"
     )]
@@ -93,11 +93,12 @@ struct Context {
 pub async fn run(
     client: Client,
     options: Options,
-    listen: SocketAddr,
+    listen: &[SocketAddr],
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let metrics = Arc::new(Metrics::new());
-    let listener = TcpListener::bind(listen).await.map_err(|error| Error::Listen(listen, error))?;
+    let listener =
+        TcpListener::bind(listen).await.map_err(|error| Error::Listen(listen.into(), error))?;
     let _server = AbortOnDropHandle::new(tokio::spawn(
         axum::serve(listener, metrics.clone().router()).into_future(),
     ));

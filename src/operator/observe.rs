@@ -18,6 +18,7 @@ use crate::crd::{
     BacklogStatus, Phase, PositionStatus, PulseSubscription, PulseSubscriptionSpec, Tally,
 };
 use crate::model::{Difference, VersionDecision, decide_version};
+use crate::sink::HttpSink;
 use crate::store::{self, BACKLOG_COUNT_LIMIT, IndexSet, Owner, Store, Subscription, WorkerReport};
 
 /// What a plan's writes start from.
@@ -197,7 +198,7 @@ impl Pass<'_> {
         })
     }
 
-    /// A pod whose Secret is missing would only say so in the kubelet's Events.
+    /// A pod whose Secret is missing or unusable would say so only in its Events or its log.
     pub async fn check_sink_secrets(&self) -> Result<(), Problem> {
         let config = self.resource.spec.worker_config(None, false);
         let Some(sink) = &config.sink else { return Ok(()) };
@@ -207,7 +208,16 @@ impl Pass<'_> {
         let names = Vec::from_iter(config.secret_names());
         let secrets =
             self.context.secrets.read(&self.context.cluster, self.resource, names).await?;
-        secrets.sink(sink, config.batch).map(drop).map_err(missing_key)
+        let options = secrets.sink(sink, config.batch).map_err(missing_key)?;
+        // Loading certificates takes a while, and ready workers show that the values are good.
+        if self.is_settled()
+            && self.resource.status.as_ref().is_some_and(|status| status.is("Ready"))
+        {
+            return Ok(());
+        }
+        let unusable =
+            |invalid| Problem::stalled("InvalidSecret", format!("spec.{invalid}. Mend the Secret"));
+        HttpSink::new(&options).map(drop).map_err(unusable)
     }
 }
 
