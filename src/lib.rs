@@ -40,6 +40,8 @@ pub mod admin;
 pub mod cli;
 #[cfg(feature = "kubernetes")]
 pub mod crd;
+#[cfg(feature = "kubernetes")]
+mod gateway;
 pub mod model;
 #[cfg(feature = "kubernetes")]
 pub mod operator;

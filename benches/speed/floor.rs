@@ -80,7 +80,7 @@ pub async fn events(lab: &Lab, at_once: usize, count: usize) -> f64 {
     let event = |_| {
         let (stamp, now) = (Timestamp { time: 0, increment: 0 }, DateTime::now());
         let expiry = now.saturating_add_millis(86_400_000);
-        rawdoc! {"_id": id(), "topic": "floor", "sequence": stamp, "createdAt": now, "expiresAt": expiry, "publisher": GROUP, "data": &data}
+        rawdoc! {"_id": id(), "topic": "floor", "sequence": stamp, "createdAt": now, "expiresAt": expiry, "publisher": GROUP, "data": data.as_raw_bson_ref()}
     };
     let began = Instant::now();
     for _ in 0..count / at_once {

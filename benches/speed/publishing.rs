@@ -24,7 +24,7 @@ async fn rate<Done>(
     call: impl Fn() -> Done + Clone + Send + 'static,
 ) -> Option<f64>
 where
-    Done: Future<Output = ()> + Send,
+    Done: Future<Output = ()> + Send + 'static,
 {
     let began = Instant::now();
     let task = |call: &_| {
@@ -71,8 +71,10 @@ pub async fn gateway(table: &mut Table) {
     let address =
         std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let token = "a-token-for-the-benchmark";
+    let tokens = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&tokens, format!("bench {token}")).unwrap();
     let mut command = contenders::pulse(&lab.uri, &["gateway", "--listen", &address]);
-    let _gateway = contenders::spawn(command.env("PULSE_GATEWAY_TOKEN", token));
+    let _gateway = contenders::spawn(command.arg("--tokens-file").arg(tokens.path()));
     while tokio::net::TcpStream::connect(&address).await.is_err() {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

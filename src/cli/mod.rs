@@ -5,6 +5,7 @@ mod crd;
 mod database;
 mod dead_letters;
 mod doctor;
+mod gateway;
 mod history;
 mod import;
 mod logging;
@@ -18,6 +19,7 @@ mod seek;
 mod status;
 mod target;
 mod time;
+mod traces;
 mod validate;
 mod worker;
 
@@ -42,6 +44,7 @@ struct Cli {
 enum Command {
     Worker(worker::Args),
     Publish(publish::Args),
+    Gateway(gateway::Args),
     Validate(validate::Args),
     Status(status::Args),
     History(history::Args),
@@ -64,6 +67,7 @@ impl Command {
         match self {
             Self::Worker(args) => args.run().await,
             Self::Publish(args) => args.run().await,
+            Self::Gateway(args) => args.run().await,
             Self::Validate(args) => args.run(),
             Self::Status(args) => args.run().await,
             Self::History(args) => args.run().await,

@@ -1,6 +1,5 @@
 //! `pulse operator`
 
-use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 
 use super::Failure;
@@ -32,9 +31,9 @@ pub struct Args {
     /// Where the leader's Lease is kept [default: the kubeconfig's namespace]
     #[arg(long, env = "POD_NAMESPACE")]
     lease_namespace: Option<String>,
-    /// Where to serve /healthz, /readyz and /metrics; the first address that can be bound
-    #[arg(long, default_values = ["[::]:8080", "0.0.0.0:8080"])]
-    listen: Vec<SocketAddr>,
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, default_value = ":8080", value_name = "ADDR")]
+    listen: crate::worker::Listen,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
@@ -54,5 +53,5 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         lease_namespace: args.lease_namespace,
     };
     let shutdown = crate::worker::shutdown_signal();
-    Ok(operator::run(kube::Client::try_default().await?, options, &args.listen, shutdown).await?)
+    Ok(operator::run(kube::Client::try_default().await?, options, args.listen, shutdown).await?)
 }

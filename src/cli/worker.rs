@@ -1,9 +1,9 @@
 //! `pulse worker`.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf};
+use std::{num::NonZeroU32, path::PathBuf};
 
 use super::{Failure, manifests::Manifests};
-use crate::worker::{Assignment, Worker, shutdown_signal};
+use crate::worker::{Assignment, Listen, Worker, shutdown_signal};
 
 /// Deliver events, from manifests and with no cluster
 ///
@@ -26,12 +26,13 @@ pub struct Args {
     worker_count: Option<NonZeroU32>,
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, value_name = "ADDR")]
-    listen: Option<SocketAddr>,
+    listen: Option<Listen>,
 }
 
 impl Args {
     pub async fn run(self) -> Result<(), Failure> {
         let worker = if self.files.is_empty() { Worker::in_pod()? } else { self.on_manifests()? };
+        let _traces = super::traces::export()?;
         let listen = self.listen.or(worker.listen);
         Ok(Worker { listen, worker_count: self.worker_count, ..worker }
             .run(shutdown_signal())

@@ -3,6 +3,7 @@
 mod event;
 mod ids;
 pub mod json;
+mod lines;
 mod ordering;
 mod position;
 mod retry;
@@ -13,6 +14,7 @@ mod version;
 pub use event::{DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent};
 pub(crate) use ids::new_uuid;
 pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};
+pub use lines::Lines;
 pub use ordering::{HeadKey, Ordering, OrderingKey};
 pub use position::{Position, SETTLE_LAG};
 pub use retry::RetryPolicy;

@@ -1,13 +1,9 @@
-//! The operator's HTTP endpoints. The gauges are read from the cached statuses at each scrape, so a
+//! The operator's readiness and metrics. The gauges are read from the cached statuses at each scrape, so a
 //! deleted resource leaves no series behind.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
-use axum::{Router, routing::get};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use prometheus_client::metrics::counter::Counter;
@@ -18,6 +14,7 @@ use prometheus_client::registry::Registry;
 
 use super::watch::Caches;
 use crate::crd::{PulseSubscription, Status};
+use crate::worker::Probes;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -84,31 +81,15 @@ impl Metrics {
             .inc();
         self.durations.observe(took.as_secs_f64());
     }
+}
 
-    pub fn router(self: Arc<Self>) -> Router {
-        let ready = async |State(metrics): State<Arc<Self>>| {
-            if metrics.ready.load(Ordering::Relaxed) {
-                StatusCode::OK
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-        };
-        let scrape = async |State(metrics): State<Arc<Self>>| {
-            let content_type = [(
-                header::CONTENT_TYPE,
-                "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            )];
-            metrics
-                .encode()
-                .map(|text| (content_type, text))
-                .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
-                .into_response()
-        };
-        let router = Router::new().route("/healthz", get(async || StatusCode::OK));
-        router.route("/readyz", get(ready)).route("/metrics", get(scrape)).with_state(self)
+impl Probes for Metrics {
+    fn readiness(&self) -> Result<(), String> {
+        let ready = self.ready.load(Ordering::Relaxed);
+        if ready { Ok(()) } else { Err("the API server has not answered\n".into()) }
     }
 
-    fn encode(&self) -> Result<String, std::fmt::Error> {
+    fn metrics(self: Arc<Self>) -> Registry {
         let mut registry = Registry::with_prefix("pulse");
         let leader = Gauge::<i64>::default();
         leader.set(self.caches.get().is_some().into());
@@ -136,8 +117,7 @@ impl Metrics {
             }
             registry.register(format!("subscription_{name}"), help, family);
         }
-        let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &registry).map(|()| text)
+        registry
     }
 }
 

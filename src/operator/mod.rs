@@ -20,7 +20,6 @@ mod upgrades;
 mod watch;
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -31,10 +30,10 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::controller::{self, Action};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::worker::{Listen, ListenError, serve_probes};
 use cluster::{ApiError, Cluster};
 use leader::Election;
 use metrics::Metrics;
@@ -61,8 +60,8 @@ pub struct Options {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot listen on {0:?}: {1}")]
-    Listen(Vec<SocketAddr>, std::io::Error),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error(
         "cannot read the namespace kube-system, whose UID names this cluster ({0}); set PULSE_CLUSTER_NAME"
     )]
@@ -93,15 +92,11 @@ struct Context {
 pub async fn run(
     client: Client,
     options: Options,
-    listen: &[SocketAddr],
+    listen: Listen,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let metrics = Arc::new(Metrics::new());
-    let listener =
-        TcpListener::bind(listen).await.map_err(|error| Error::Listen(listen.into(), error))?;
-    let _server = AbortOnDropHandle::new(tokio::spawn(
-        axum::serve(listener, metrics.clone().router()).into_future(),
-    ));
+    let _probes = serve_probes(listen, metrics.clone()).await?;
     let cluster_name = cluster_name(&client, &options).await?;
     let namespace = options.lease_namespace.as_deref().unwrap_or(client.default_namespace());
     let mut election = Election::new(client.clone(), namespace, options.identity.clone());

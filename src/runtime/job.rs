@@ -9,6 +9,7 @@ use std::{
 
 use bson::DateTime;
 use futures::FutureExt;
+use opentelemetry::context::FutureExt as _;
 use tokio::time::timeout;
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
     breaker::{Judgement, LONGEST_HOLD, Probe, Trial},
     shared::Shared,
     slots::Slot,
+    trace,
 };
 use crate::{
     model::{Event, Failure, LockToken, Verdict},
@@ -178,8 +180,7 @@ impl Job {
         for (index, events) in events.chunks(per_call).enumerate() {
             let consumer_group = &self.shared.key.consumer_group;
             let call = Call { consumer_group, attempt: self.number(), events };
-            let answer = AssertUnwindSafe(async { handler.call(call).await }).catch_unwind();
-            match IN_HANDLER.scope((), answer).await.unwrap_or_else(panicked) {
+            match answer(handler, call).await {
                 Verdict::Success => {}
                 // Part of the batch has been sent, so this was an attempt.
                 Verdict::NotSent(failure) if index > 0 => return Verdict::retry(failure),
@@ -257,6 +258,15 @@ impl Job {
         let at = failed_at.saturating_add_duration(delay);
         Outcome::Retry { failure, at, refund, suspect_since }
     }
+}
+
+async fn answer(handler: &dyn Handler, call: Call<'_>) -> Verdict {
+    let guarded = AssertUnwindSafe(async { handler.call(call).await }).catch_unwind();
+    let answer = IN_HANDLER.scope((), guarded).map(|answer| answer.unwrap_or_else(panicked));
+    let Some(span) = trace::begin(call) else { return answer.await };
+    let verdict = answer.with_context(span.clone()).await;
+    trace::end(&span, &verdict);
+    verdict
 }
 
 fn panicked(panic: Box<dyn std::any::Any + Send>) -> Verdict {

@@ -28,6 +28,7 @@ mod publisher;
 mod report;
 mod shared;
 mod slots;
+mod trace;
 mod tuning;
 
 pub use consumer::{Consumer, ConsumerOptions};
@@ -38,4 +39,5 @@ pub use library::{
 pub use publisher::Publisher;
 pub use report::Stats;
 pub use slots::Pool;
+pub use trace::{TRACE_HEADERS, current_trace_headers};
 pub use tuning::Tuning;

@@ -11,7 +11,7 @@ use crate::{
         Envelope, Event, Headers,
         json::{Plain, rfc3339},
     },
-    runtime::Call,
+    runtime::{Call, current_trace_headers},
 };
 
 /// What the CloudEvents HTTP binding escapes in a header, besides all that is not ASCII.
@@ -71,11 +71,9 @@ impl Encoder {
                         headers.insert(name, encoded(&value));
                     }
                 }
-                add_trace_context(event, &mut headers);
                 serde_json::to_vec(&Plain(event.payload(self.envelope)))?
             }
             (Format::Pulse, [event]) if !self.batch => {
-                add_trace_context(event, &mut headers);
                 serde_json::to_vec(&self.node_event(event, call))?
             }
             (Format::CloudEvents, _) => {
@@ -86,6 +84,11 @@ impl Encoder {
                 serde_json::to_vec(&events.map(|it| self.node_event(it, call)).collect::<Vec<_>>())?
             }
         };
+        for (name, value) in current_trace_headers() {
+            if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), value.try_into()) {
+                headers.insert(name, value);
+            }
+        }
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert("pulse-attempt", call.attempt.into());
         headers.insert("pulse-consumer-group", encoded(call.consumer_group));
@@ -152,15 +155,6 @@ fn attributes(event: &Event) -> BTreeMap<String, String> {
         attributes.insert("pulseheaders".into(), serde_json::json!(event.headers).to_string());
     }
     attributes
-}
-
-/// Tracing libraries look for these under their own names.
-fn add_trace_context(event: &Event, headers: &mut HeaderMap) {
-    for name in ["traceparent", "tracestate"] {
-        if let Some(Ok(value)) = event.headers.get(name).map(HeaderValue::try_from) {
-            headers.insert(name, value);
-        }
-    }
 }
 
 pub(super) fn encoded(text: &str) -> HeaderValue {

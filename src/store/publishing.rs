@@ -1,18 +1,24 @@
 //! Writing events.
 
-use std::time::Duration;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use bson::{RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
+use bson::{RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
 use mongodb::{ClientSession, error::ErrorKind};
 
-use super::{Error, Result, Store, error::DUPLICATE_KEY};
+use super::{
+    Error, Result, Store,
+    error::DUPLICATE_KEY,
+    indexes::BY_ID,
+    query::{any_of, collect},
+};
 use crate::model::{EventId, Invalid, MAX_EVENT_BYTES, NewEvent, check_name, json::field_name};
 
 /// A valid event in the stored format.
 #[derive(Debug, Clone)]
 pub struct EventDocument {
     id: EventId,
-    bytes: RawDocumentBuf,
+    /// Shared, so that a clone is cheap.
+    bytes: Arc<RawDocumentBuf>,
 }
 
 impl EventDocument {
@@ -60,7 +66,7 @@ impl Store {
         let size = bytes.as_bytes().len();
         let too_large = format_args!("the event is {size} bytes; the limit is {MAX_EVENT_BYTES}");
         Invalid::unless(size <= MAX_EVENT_BYTES, "data", too_large)?;
-        Ok(EventDocument { id: event.id.clone(), bytes })
+        Ok(EventDocument { id: event.id.clone(), bytes: Arc::new(bytes) })
     }
 
     /// Stores events in order, and answers for each whether it is new. One whose id is already
@@ -73,7 +79,7 @@ impl Store {
         while results.len() < events.len() {
             let rest = &events[results.len()..];
             let rest = &rest[..window.min(rest.len())];
-            let Err(error) = collection.insert_many(rest.iter().map(|it| &it.bytes)).await else {
+            let Err(error) = collection.insert_many(rest.iter().map(|it| &*it.bytes)).await else {
                 results.resize(results.len() + rest.len(), Ok(true));
                 window *= 2;
                 continue;
@@ -98,10 +104,24 @@ impl Store {
     /// Uses the `_id` index.
     async fn check_repeat(&self, event: &EventDocument) -> Result<()> {
         let elsewhere = doc! {"_id": &event.id, "topic": {"$ne": event.bytes.get_str("topic")?}};
-        match self.count(&self.events, elsewhere, super::indexes::BY_ID, 1).await? {
+        match self.count(&self.events, elsewhere, BY_ID, 1).await? {
             0 => Ok(()),
             _ => Err(Error::EventIdTaken(event.id.clone())),
         }
+    }
+
+    /// Those of the events whose ids are stored with other data. Uses the `_id` index.
+    pub async fn differing_repeats(&self, events: &[&EventDocument]) -> Result<Vec<EventId>> {
+        let by_id: HashMap<_, _> = events.iter().map(|it| (it.id.as_str(), &it.bytes)).collect();
+        let filter = doc! {"_id": any_of(events.iter().map(|it| &it.id))};
+        let stored = self.events.find(filter).hint(BY_ID.hint()).projection(doc! {"data": 1});
+        // As bytes, since NaN differs from itself.
+        let data = |event: &RawDocument| Some(rawdoc! {"data": event.get("data").ok()??});
+        collect(stored.await?, |stored| {
+            let id = stored.get_str("_id").ok()?;
+            (data(stored) != data(by_id.get(id)?)).then(|| id.into())
+        })
+        .await
     }
 
     /// Stores events as part of the caller's transaction. The driver's error is kept whole, with
@@ -113,7 +133,7 @@ impl Store {
     ) -> mongodb::error::Result<()> {
         if !events.is_empty() {
             let collection = self.events.clone_with_type::<RawDocumentBuf>();
-            collection.insert_many(events.iter().map(|it| &it.bytes)).session(session).await?;
+            collection.insert_many(events.iter().map(|it| &*it.bytes)).session(session).await?;
         }
         Ok(())
     }

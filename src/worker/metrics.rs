@@ -1,4 +1,4 @@
-//! The workers' Prometheus metrics, labelled by consumer group and topic alone.
+//! A worker's readiness, and its Prometheus metrics, labelled by consumer group and topic alone.
 
 use std::{fmt, sync::Arc};
 
@@ -6,12 +6,36 @@ use prometheus_client::{
     collector::Collector,
     encoding::{DescriptorEncoder, EncodeMetric},
     metrics::gauge::ConstGauge,
+    registry::Registry,
 };
 
-use super::supervisor::Supervisor;
+use super::{
+    Probes,
+    supervisor::{State, Supervisor},
+};
 use crate::runtime::Consumer;
 
 pub(super) struct Metrics(pub Arc<[Arc<Supervisor>]>);
+
+impl Probes for Metrics {
+    /// Ready once every subscription has connected and validated its indexes. Later trouble with
+    /// MongoDB or the sink does not change that: no restart or rollout would mend it.
+    fn readiness(&self) -> Result<(), String> {
+        let problem = |supervisor: &Arc<Supervisor>| match supervisor.state() {
+            State::Running(_) => None,
+            State::Starting => Some(format!("{}: starting\n", supervisor.key())),
+            State::Failed(error) => Some(format!("{}: {error}\n", supervisor.key())),
+        };
+        let problems: String = self.0.iter().filter_map(problem).collect();
+        if problems.is_empty() { Ok(()) } else { Err(problems) }
+    }
+
+    fn metrics(self: Arc<Self>) -> Registry {
+        let mut registry = Registry::with_prefix("pulse_worker");
+        registry.register_collector(Box::new(self));
+        registry
+    }
+}
 
 type Read = fn(&Consumer) -> Box<dyn EncodeMetric>;
 

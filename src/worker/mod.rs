@@ -1,8 +1,8 @@
 //! The worker process: its configuration, health and metrics.
 
 mod config;
-mod health;
 mod metrics;
+mod probes;
 mod process;
 mod secrets;
 mod supervisor;
@@ -11,6 +11,8 @@ pub use config::{
     CONFIG_ENV, CONFIG_VERSION, HEALTH_PORT, HeaderSource, MongoConfig, SECRETS_DIR, SecretKey,
     SinkConfig, WorkerConfig,
 };
+pub use probes::{Listen, ListenError};
+pub(crate) use probes::{Probes, serve_probes};
 pub use process::{Worker, WorkerError, serve, shutdown_signal};
 pub use secrets::Secrets;
-pub use supervisor::Assignment;
+pub use supervisor::{Assignment, SECRETS_CHECK_INTERVAL};

@@ -1,13 +1,14 @@
 //! Runs subscriptions until the process is told to stop.
 
-use std::{io, net::SocketAddr, num::NonZeroU32, path::Path, sync::Arc};
+use std::{num::NonZeroU32, path::Path, sync::Arc};
 
 use futures::future::join_all;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    CONFIG_ENV, HEALTH_PORT, SECRETS_DIR, WorkerConfig, health,
+    CONFIG_ENV, HEALTH_PORT, Listen, ListenError, SECRETS_DIR, WorkerConfig,
+    metrics::Metrics,
+    serve_probes,
     supervisor::{Assignment, Context, Supervisor},
 };
 use crate::{
@@ -20,8 +21,8 @@ use crate::{
 pub enum WorkerError {
     #[error(transparent)]
     Invalid(#[from] Invalid),
-    #[error("cannot listen on {0}: {1}")]
-    Listen(SocketAddr, io::Error),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
     #[error("{0}: {1}")]
     Start(SubscriptionKey, Error),
 }
@@ -35,7 +36,7 @@ pub struct Worker {
     /// Caps the calls in flight over all subscriptions.
     pub worker_count: Option<NonZeroU32>,
     /// Where to serve `/healthz`, `/readyz` and `/metrics`.
-    pub listen: Option<SocketAddr>,
+    pub listen: Option<Listen>,
     /// Fail if no subscription can start, rather than wait for the cause to be mended.
     pub fail_fast: bool,
 }
@@ -61,7 +62,7 @@ impl Worker {
         };
         Ok(Self {
             assignments: vec![assignment],
-            listen: Some(([0, 0, 0, 0], HEALTH_PORT).into()),
+            listen: Some(Listen::Everywhere(HEALTH_PORT)),
             ..Self::default()
         })
     }
@@ -74,13 +75,10 @@ impl Worker {
             Arc::new(Context::new(self.handler, Pool::new(self.worker_count), stopping.clone()));
         let supervise = |assignment| Arc::new(Supervisor::new(assignment, context.clone()));
         let supervisors: Arc<[_]> = self.assignments.into_iter().map(supervise).collect();
-        let stopped = CancellationToken::new();
-        let _stop_serving = stopped.clone().drop_guard();
-        if let Some(address) = self.listen {
-            let bound = TcpListener::bind(address).await;
-            let listener = bound.map_err(|error| WorkerError::Listen(address, error))?;
-            tokio::spawn(health::serve(listener, supervisors.clone(), stopped));
-        }
+        let _probes = match self.listen {
+            Some(listen) => Some(serve_probes(listen, Metrics(supervisors.clone()).into()).await?),
+            None => None,
+        };
         let running: Vec<_> = supervisors.iter().map(|it| tokio::spawn(it.clone().run())).collect();
         let none_started = async {
             let failures = join_all(supervisors.iter().map(|it| it.first_failure())).await;

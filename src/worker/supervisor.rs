@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How often Secrets are read again, and a failed start is repeated.
-const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+pub const SECRETS_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// One subscription for a worker to run.
 #[derive(Clone)]
@@ -140,7 +140,11 @@ impl Supervisor {
                     }
                 }
             }
-            if stopping.run_until_cancelled(tokio::time::sleep(CHECK_INTERVAL)).await.is_none() {
+            if stopping
+                .run_until_cancelled(tokio::time::sleep(SECRETS_CHECK_INTERVAL))
+                .await
+                .is_none()
+            {
                 break;
             }
         }

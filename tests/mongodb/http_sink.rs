@@ -91,7 +91,7 @@ async fn the_pulse_format_sends_what_a_node_handler_gets() {
     let event = doc! {
         "_id": "e", "topic": TOPIC, "sequence": bson::Timestamp { time: 0, increment: 0 },
         "data": {"params": {"big": i64::MAX}}, "publisher": "shop", "createdAt": DateTime::from_millis(1500),
-        "headers": {"authorization": "the publisher's", "traceparent": "00-ab-cd-01"},
+        "headers": {"authorization": "the publisher's", "traceparent": "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"},
     };
     db.collection("events").insert_one(event).await.unwrap();
     let headers = json!([
@@ -105,13 +105,16 @@ async fn the_pulse_format_sends_what_a_node_handler_gets() {
     let request = sink.wait_requests(1).await.remove(0);
     let expected = json!({
         "id": "e", "topic": TOPIC, "data": {"big": i64::MAX}, "publisher": "shop",
-        "headers": {"authorization": "the publisher's", "traceparent": "00-ab-cd-01"},
+        "headers": {"authorization": "the publisher's", "traceparent": "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"},
         "createdAt": "1970-01-01T00:00:01.500Z", "consumerGroup": GROUP, "attempt": 1,
     });
     assert_eq!(request.json(), expected);
     let sent = ["x-team", "authorization", "traceparent", "pulse-attempt"]
         .map(|name| request.header(name));
-    assert_eq!(sent, ["billing", "Bearer one", "00-ab-cd-01", "1"]);
+    assert_eq!(
+        sent,
+        ["billing", "Bearer one", "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01", "1"]
+    );
 
     worker.set_secret("sink/token", "Bearer two");
     until_equal("the rotated token", "Bearer two".to_owned(), async || {

@@ -5,7 +5,6 @@ mod core;
 mod faults;
 mod http_sink;
 mod query_plans;
-#[allow(dead_code)]
 mod support;
 mod topologies;
 mod worker;

@@ -12,12 +12,9 @@ use bson::Document;
 pub use database::{GROUP, TestDb};
 pub use inbox::{Inbox, Numbered};
 use pulse::Listener;
-#[allow(unused_imports)]
 pub use servers::Servers;
-#[allow(unused_imports)]
 pub use sink::{Request, Sink, reset_connection};
 pub use wait::eventually;
-#[allow(unused_imports)]
 pub use worker::WorkerProcess;
 
 pub const TOPIC: &str = "orders";

@@ -1,10 +1,8 @@
 //! `pulse publish`.
 
-mod lines;
-
 use std::{
     fs::File,
-    io::{Read, Seek, stdin},
+    io::{BufReader, Read, Seek, stdin},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -14,14 +12,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use self::lines::Lines;
 use super::{
     Failure, database,
     output::{self, counted, printable, progress},
     time::parse_duration,
 };
 use crate::{
-    model::{Envelope, Headers, Invalid, NewEvent, check_name, json::to_bson},
+    model::{Envelope, Headers, Invalid, Lines, NewEvent, check_name, json::to_bson},
     store::{EventDocument, Store},
 };
 
@@ -60,6 +57,9 @@ pub struct Args {
     /// Read {"$date": …}, {"$oid": …} and the like as the BSON types that they stand for
     #[arg(long)]
     extended_json: bool,
+    /// The consumer group to record as the publisher
+    #[arg(long, value_name = "GROUP")]
+    publisher: Option<String>,
     #[command(flatten)]
     stamps: Stamps,
     #[command(flatten)]
@@ -78,9 +78,6 @@ pub struct Stamps {
     /// How long events are kept; 0s is for ever
     #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = parse_duration)]
     retention: Duration,
-    /// The consumer group to record as the publisher
-    #[arg(long, value_name = "GROUP")]
-    pub publisher: Option<String>,
 }
 
 impl Stamps {
@@ -105,13 +102,14 @@ struct Encoder {
     headers: Headers,
     id: Option<String>,
     extended_json: bool,
+    publisher: Option<String>,
     stamps: Stamps,
 }
 
 impl Encoder {
     /// `ordinal` counts a file's events, not its lines, so that a blank line changes no id.
-    fn encode(&self, json: &[u8], ordinal: Option<u64>) -> Result<EventDocument, Failure> {
-        let value: Value = serde_json::from_slice(json).map_err(|error| {
+    fn encode(&self, json: &str, ordinal: Option<u64>) -> Result<EventDocument, Failure> {
+        let value: Value = serde_json::from_str(json).map_err(|error| {
             format!("not valid JSON: {}", error.to_string().replace(" at line 1 ", " at "))
         })?;
         let plain = to_bson(&value)?;
@@ -126,7 +124,7 @@ impl Encoder {
         if let Some(envelope) = self.stamps.envelope() {
             event = event.envelope(envelope);
         }
-        let publisher = self.stamps.publisher.as_deref();
+        let publisher = self.publisher.as_deref();
         Ok(self.store.encode_event(&event, publisher, self.stamps.retention())?)
     }
 
@@ -138,11 +136,12 @@ impl Encoder {
         limit: u64,
         mut take: impl FnMut(Vec<EventDocument>) -> Result<(), Failure>,
     ) -> Result<u64, Failure> {
-        let mut lines = Lines::new(input);
+        let mut lines = Lines::new(BufReader::with_capacity(1 << 20, input));
         let (mut chunk, mut bytes, mut count) = (Vec::new(), 0, 0);
         while count < limit {
             let next = lines
-                .next()
+                .read()
+                .map_err(Failure::from)
                 .and_then(|line| line.map(|line| self.encode(line, Some(count + 1))).transpose());
             let event = match next {
                 Ok(Some(event)) => event,
@@ -197,10 +196,11 @@ impl Args {
             headers: self.header.into_iter().collect(),
             id: self.id,
             extended_json: self.extended_json,
+            publisher: self.publisher,
             stamps: self.stamps,
         };
         let Some(path) = self.file else {
-            let event = encoder.encode(self.data.unwrap_or_default().as_bytes(), None)?;
+            let event = encoder.encode(&self.data.unwrap_or_default(), None)?;
             let id = event.id().clone();
             let new = encoder.store.insert_events(&[event]).await?.remove(0)?;
             if !new {

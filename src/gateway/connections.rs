@@ -1,0 +1,41 @@
+//! Accepts connections. axum's own loop has no time-out, so a client that vanished would keep one.
+
+use std::time::Duration;
+
+use axum::{Router, serve::Listener};
+use hyper::server::conn::http1::Builder;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::net::TcpListener;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+/// Above the 60 s for which most proxies keep an idle connection, so that they close first.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
+const MOST_HEAD_BYTES: usize = 64 << 10;
+
+/// After `stopping`, it returns when the requests in flight are answered.
+pub(super) async fn serve(mut listener: TcpListener, routes: Router, stopping: CancellationToken) {
+    let mut http = Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MOST_HEAD_BYTES);
+    let connections = TaskTracker::new();
+    while let Some((stream, _)) =
+        stopping.run_until_cancelled(Listener::accept(&mut listener)).await
+    {
+        stream.set_nodelay(true).ok();
+        let service = TowerToHyperService::new(routes.clone());
+        let connection = http.serve_connection(TokioIo::new(stream), service);
+        let stopping = stopping.child_token();
+        connections.spawn(async move {
+            tokio::pin!(connection);
+            if stopping.run_until_cancelled(&mut connection).await.is_none() {
+                connection.as_mut().graceful_shutdown();
+                connection.await.ok();
+            }
+        });
+    }
+    drop(listener);
+    connections.close();
+    connections.wait().await;
+}
