@@ -1,4 +1,4 @@
-# Generated from the types in src/crd by `make crd`.
+# Generated from the types in src/crd by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:

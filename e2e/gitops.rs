@@ -2,9 +2,8 @@
 
 use bson::{DateTime, doc};
 use serde_json::{Value, json};
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::support::{Cmd, IMAGE, TestEnv, condition, eventually, http_get, insert_events};
+use crate::support::{Cmd, IMAGE, Prometheus, TestEnv, condition, eventually, insert_events};
 
 #[tokio::test]
 async fn helm_waits_for_ready_fails_on_stalled_and_can_roll_back_to_a_lower_version() {
@@ -163,19 +162,7 @@ async fn edits_by_hand_are_put_right_or_reported() {
 
 /// Has a real Prometheus scrape the operator, and asks it the KEDA example's query among others.
 async fn assert_prometheus_sees_the_backlog(env: &TestEnv, events: u64) {
-    const ADDRESS: &str = "127.0.0.1:19090";
-    let folder = tempfile::tempdir().unwrap();
-    let job = json!({"job_name": "pulse", "scrape_interval": "2s", "static_configs": [{"targets": [env.metrics_address().await]}]});
-    std::fs::write(folder.path().join("config"), json!({"scrape_configs": [job]}).to_string())
-        .unwrap();
-    let path = folder.path().display();
-    let server = Cmd::new("prometheus").args([
-        format!("--config.file={path}/config"),
-        format!("--storage.tsdb.path={path}/data"),
-        format!("--web.listen-address={ADDRESS}"),
-    ]);
-    let _server = AbortOnDropHandle::new(tokio::spawn(server.ok()));
-
+    let prometheus = Prometheus::start(env).await;
     let keda: Value =
         serde_saphyr::from_str(include_str!("../examples/gitops/autoscaling/keda.yaml")).unwrap();
     let backlog = keda["spec"]["triggers"][0]["metadata"]["query"].as_str().unwrap();
@@ -184,19 +171,7 @@ async fn assert_prometheus_sees_the_backlog(env: &TestEnv, events: u64) {
     for (query, expected) in
         [(&*backlog, events), (phase, 1), ("pulse_subscription_backlog_age_seconds > bool 0", 1)]
     {
-        let url = reqwest::Url::parse_with_params(
-            &format!("http://{ADDRESS}/api/v1/query"),
-            [("query", query)],
-        )
-        .unwrap();
-        eventually(query, async || {
-            let answer = http_get(url.as_str()).await.map_err(|error| error.to_string())?;
-            let value =
-                serde_json::from_str::<Value>(&answer).unwrap()["data"]["result"][0]["value"][1]
-                    .clone();
-            if value == json!(expected.to_string()) { Ok(()) } else { Err(answer) }
-        })
-        .await;
+        prometheus.wait_sample(&format!("({query}) == {expected}")).await;
     }
 }
 

@@ -3,6 +3,7 @@
 #
 #   localhost/pulse:e2e       the image
 #   localhost/pulse:e2e-next  the same under another name, for upgrades
+#   localhost/service:e2e     examples/service.rs, a handler built on the library
 #   localhost/busybox:e2e     a shell, httpd and nc, for sidecars
 #
 # No registry is needed: the two base images are stand-ins, made of this machine's toolchain and
@@ -65,6 +66,12 @@ make_busybox() {
     image_from_folder localhost/busybox:e2e "$root" --env PATH=/bin --user 65532:65532 --cmd sh
 }
 
+make_service() {
+    cp -r "$WORK/runtime" "$WORK/service"
+    install "$CARGO_TARGET_DIR/debug/examples/service" "$WORK/service/"
+    image_from_folder localhost/service:e2e "$WORK/service" --entrypoint '["/service"]'
+}
+
 # Runs inside the cluster, so that buildah's mounts and files end with it.
 build() {
     TOOLS=$(dirname "$(command -v kubelet)")/..
@@ -72,10 +79,11 @@ build() {
     umask 022
     mkdir -p "$WORK"
     printf '[engine]\nhelper_binaries_dir = ["%s"]\n' "$TOOLS/debian/usr/lib/podman" >"$WORK/containers.conf"
-    rm -rf "$WORK"/{builder,runtime,busybox,image.tar}
+    rm -rf "$WORK"/{builder,runtime,busybox,service,image.tar}
     make_builder_base
     make_runtime_base
     make_busybox
+    make_service
     buildah build --pull=never --signature-policy "$POLICY" "${LIMITS[@]}" --tag "$IMAGE" \
         --build-arg BUILDER_IMAGE=localhost/builder-base --build-arg RUNTIME_IMAGE=localhost/runtime-base \
         --build-arg CARGO_PROFILE=dev \
@@ -83,6 +91,7 @@ build() {
         -v "$CARGO_HOME:$CARGO_HOME" -v "$CARGO_TARGET_DIR:$CARGO_TARGET_DIR" "$ROOT"
     load "$IMAGE"
     load localhost/busybox:e2e
+    load localhost/service:e2e
     ctr -n k8s.io images tag --force "$IMAGE" "$IMAGE-next"
     buildah rmi --all --force
 }
@@ -93,8 +102,8 @@ if [[ ${1:-} == --inside ]]; then
 fi
 
 cd "$ROOT"
-build_pulse # here, where crates can be downloaded
-inputs=$(cat "$CARGO_TARGET_DIR/debug/pulse" Dockerfile .dockerignore e2e/image.sh | cksum)
+build_pulse --example service # here, where crates can be downloaded
+inputs=$(cat "$CARGO_TARGET_DIR"/debug/{pulse,examples/service} Dockerfile .dockerignore e2e/image.sh | cksum)
 if [[ $inputs != "$(cat "$WORK/inputs" 2>/dev/null)" ]]; then
     CARGO_HOME=${CARGO_HOME:-$HOME/.cargo} RUST_SYSROOT=$(rustc --print sysroot) \
         cluster exec e2e/image.sh --inside >"$LOGS/image.log" 2>&1 ||

@@ -99,7 +99,7 @@ async fn the_chart_upgrades_the_crd_uninstalls_gently_and_lets_a_namespace_go_wi
     let env = TestEnv::cluster_wide("lifecycle").await;
     let folder = tempfile::tempdir().unwrap();
     let older = folder.path().join("older");
-    Cmd::new("cp").args(["-rL", "charts/pulse-operator", older.to_str().unwrap()]).ok().await;
+    Cmd::new("cp").args(["-r", "charts/pulse-operator", older.to_str().unwrap()]).ok().await;
     let file = older.join("files/pulsesubscriptions.yaml");
     std::fs::write(
         &file,

@@ -2,7 +2,7 @@
 # Measures the operator with many subscriptions on one database. They have no workers, since one node
 # cannot run so many pods; their Deployments and budgets are real.
 #
-#   e2e/scale.sh [COUNT]    500 by default. PULSE_BINARY names a build other than the debug one.
+#   e2e/scale.sh [COUNT]    500 by default
 set -euo pipefail
 
 # shellcheck source=e2e/lib.sh
@@ -29,7 +29,7 @@ YAML
 start_operator() { # WHAT PATTERN: reports the time until the samples that match add up to COUNT
     local began
     began=$(now_ms)
-    "${PULSE_BINARY:-$CARGO_TARGET_DIR/debug/pulse}" operator --worker-image unused --identity scale \
+    "$CARGO_TARGET_DIR/release/pulse" operator --worker-image unused --identity scale \
         --listen 127.0.0.1:18080 2>>"$LOGS/scale.log" &
     operator=$!
     until (($(metric_sum "$2" 2>/dev/null) >= COUNT)); do
@@ -72,7 +72,7 @@ if [[ ${1:-} == --inside ]]; then
     exit
 fi
 reason=$(cluster check) || die "this machine cannot run a cluster: $reason"
-[[ -n ${PULSE_BINARY:-} ]] || build_pulse
+build_pulse --release
 KEEP='' # it needs an empty cluster
 own_cluster
 start_cluster_mongodb

@@ -166,7 +166,7 @@ if story=${1:-} && [[ $story ]]; then
 fi
 
 say "Build pulse; the first time takes a few minutes"
-build_pulse
+build_pulse --profile dev
 reason="NO_CLUSTER is set"
 if [[ ${NO_CLUSTER:-} != 1 ]] && reason=$(cluster check); then
     say "Start Kubernetes and MongoDB, and build the image"

@@ -36,10 +36,10 @@ on_exit() { # FUNCTION
     trap 'exit 143' TERM
 }
 
-# Builds the binary in the dev profile, and exports the absolute CARGO_TARGET_DIR that holds it.
-build_pulse() {
+# Builds the binary, and exports the absolute CARGO_TARGET_DIR that holds it.
+build_pulse() { # [OPTIONS OF CARGO]
     need_rust
-    cargo build --locked --manifest-path "$ROOT/Cargo.toml" --bin pulse
+    cargo build --locked --manifest-path "$ROOT/Cargo.toml" --bin pulse "$@"
     CARGO_TARGET_DIR=$(cargo metadata --manifest-path "$ROOT/Cargo.toml" --no-deps --format-version 1 |
         sed 's/.*"target_directory":"\([^"]*\)".*/\1/')
     export CARGO_TARGET_DIR

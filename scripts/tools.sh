@@ -4,11 +4,12 @@
 #   PATH=$(scripts/tools.sh GROUP...):$PATH
 #
 # mongodb-8.0, mongodb-7.0   mongod and mongos
-# python                     Python with pymongo, cloudevents and standardwebhooks
-# linters                    shellcheck, ruff and mypy
+# python                     Python with pymongo, and the libraries that check our requests and our OpenAPI file
+# linters                    shellcheck, ruff, mypy, selene and actionlint
 # faketime                   libfaketime, to give a worker a wrong clock
 # lua                        the Lua version that Argo CD embeds
-# prometheus                 a Prometheus server
+# node                       Node.js, with Biome and TypeScript
+# prometheus                 a Prometheus server and promtool (Debian or Ubuntu only)
 # helm                       helm and kubectl
 # cluster                    a Kubernetes node and buildah (Debian or Ubuntu only)
 set -euo pipefail
@@ -52,16 +53,29 @@ expose() { # NAME [PROGRAM [ARGUMENT]]
 
 group_mongodb-8.0() { conda_packages mongodb=8.0.23; }
 group_mongodb-7.0() { conda_packages mongodb=7.0.34; }
-group_linters() { conda_packages shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0; }
+group_linters() { conda_packages shellcheck=0.11.0 ruff=0.16.9 mypy=2.3.0 actionlint=1.7.12 selene=0.29.0; }
 group_faketime() { conda_packages libfaketime=0.9.8; }
 group_lua() { conda_packages lua=5.1.5; }
-group_prometheus() { conda_packages prometheus=2.34.0; }
 group_helm() { conda_packages kubernetes-helm=4.2.0 kubernetes-client=1.34.3; }
 
 group_python() {
     conda_packages python=3.12.15 pip
     "$prefix/bin/python" -m pip install --quiet --root-user-action ignore \
-        pymongo==4.15.3 cloudevents==2.2.0 standardwebhooks==1.0.1
+        pymongo==4.15.3 cloudevents==2.2.0 standardwebhooks==1.0.1 openapi-spec-validator==0.9.0
+}
+
+group_node() {
+    conda_packages nodejs=22
+    PATH=$prefix/bin:$PATH npm install --global --prefix "$prefix" --silent \
+        @biomejs/biome@2.6.12 typescript@7.1.2 @types/node@22.20.8
+}
+
+group_prometheus() {
+    # Newer releases have promtool in a package of its own; a pattern may match nothing.
+    debian_packages prometheus '?exact-name(promtool)'
+    mkdir "$prefix/bin"
+    expose prometheus
+    expose promtool
 }
 
 group_cluster() {

@@ -56,3 +56,7 @@ pub use runtime::{
     HandlerError, Listener, Options, Pulse, Received, Subscription, batch_handler, handler,
 };
 pub use store::{Error, Result};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

@@ -54,8 +54,8 @@ if (job.publish) {
   await Promise.all(
     clients.map(client =>
       batchSize
-        ? client.subscribeBatch(topic, {...options, batchSize}, () => {})
-        : client.subscribe(topic, options, handle),
+        ? client.subscribeBatch(topic, () => {}, {...options, batchSize})
+        : client.subscribe(topic, handle, options),
     ),
   )
 }

@@ -34,6 +34,33 @@ crds:
   # release in one cluster, or after `kubectl apply -f crds`.
   install: true
 
+# Publishing over HTTP: see docs/publishing.md. Both Secrets are in the release's namespace.
+gateway:
+  enabled: false
+  replicas: 2
+  # Its key uriKey holds the URI. It may also have ca.crt, tls.crt and tls.key.
+  mongodbSecret: mongodb
+  uriKey: uri
+  # Its key "tokens" has a line NAME TOKEN [TOPIC…] for each token.
+  tokensSecret: pulse-gateway
+  # Lets anybody who can reach the Service publish to any topic, with no token.
+  allowAnonymous: false
+  # More options of `pulse gateway`, such as --envelope=echoes.
+  extraArgs: []
+  resources:
+    requests: {cpu: 20m, memory: 32Mi}
+    limits: {memory: 512Mi}
+
+monitoring:
+  # PodMonitors for the operator, the workers and the gateway. Needs the Prometheus operator.
+  podMonitors: false
+  # A PrometheusRule with files/alerts.yaml. Needs the Prometheus operator.
+  alerts: false
+  # A ConfigMap with files/dashboard.json, for Grafana's sidecar.
+  dashboard: false
+  # Added to those objects, so that your Prometheus selects them.
+  labels: {}
+
 log:
   # text or json
   format: text
@@ -46,7 +73,7 @@ resources:
 
 serviceAccount:
   annotations: {}
-# Prometheus metrics are at /metrics on the port named metrics (8080).
+# These apply to the operator and the gateway. Metrics are at /metrics on the port named metrics.
 podAnnotations: {}
 podLabels: {}
 podSecurityContext:

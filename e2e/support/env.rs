@@ -39,10 +39,15 @@ impl TestEnv {
 
     /// With the chart's defaults, a ClusterRole and the CRD among them. No other test runs meanwhile.
     pub async fn cluster_wide(name: &str) -> Self {
-        let turn = Box::new(CLUSTER.write().await);
-        let env = Self::create(name, |_| Operator::cluster_wide(), turn).await;
+        let env = Self::alone(name).await;
         env.operator.install(&[]).await;
         env
+    }
+
+    /// With no operator, in this namespace or any other.
+    pub async fn alone(name: &str) -> Self {
+        let turn = Box::new(CLUSTER.write().await);
+        Self::create(name, |_| Operator::cluster_wide(), turn).await
     }
 
     async fn create(

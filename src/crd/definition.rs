@@ -29,7 +29,7 @@ static DEFINITION: LazyLock<Value> = LazyLock::new(|| {
 
 /// The definition, as `crds/pulsesubscriptions.yaml` holds it.
 pub fn definition_yaml() -> Result<String, impl std::error::Error + Send + Sync> {
-    let header = "# Generated from the types in src/crd by `make crd`.\n";
+    let header = "# Generated from the types in src/crd by `make generate`.\n";
     serde_saphyr::to_string(&*DEFINITION).map(|yaml| format!("{header}{yaml}"))
 }
 

@@ -34,7 +34,7 @@ fn one(value: Option<u64>) -> Vec<(Labels, i64)> {
     Vec::from_iter(value.map(|value| (Vec::new(), value as i64)))
 }
 
-const SERIES: [Series; 7] = [
+const SERIES: [Series; 8] = [
     ("backlog_events", "Events that are still owed", |status| {
         one(status.backlog.as_ref().map(|it| it.total))
     }),
@@ -45,6 +45,10 @@ const SERIES: [Series; 7] = [
             .backlog
             .as_ref()
             .map(|it| it.oldest_event_time.as_ref().map_or(0, |oldest| age(oldest.0))))
+    }),
+    ("backlog_problem", "1 for the reason why BacklogHealthy is false", |status| {
+        let unhealthy = status.condition("BacklogHealthy").filter(|it| it.status == "False");
+        Vec::from_iter(unhealthy.map(|it| (vec![("reason", it.reason.clone())], 1)))
     }),
     ("dead_letters", "Events that were given up on", |status| {
         one(status.backlog.as_ref().map(|it| it.dead_letters))

@@ -24,7 +24,7 @@ pub enum WorkerError {
     #[error(transparent)]
     Listen(#[from] ListenError),
     #[error("{0}: {1}")]
-    Start(SubscriptionKey, Error),
+    Start(SubscriptionKey, Box<Error>),
 }
 
 /// A worker process.
@@ -86,7 +86,7 @@ impl Worker {
         };
         let result = tokio::select! {
             () = shutdown => Ok(()),
-            Some((key, error)) = none_started, if self.fail_fast => Err(WorkerError::Start(key, error)),
+            Some((key, error)) = none_started, if self.fail_fast => Err(WorkerError::Start(key, error.into())),
         };
         stopping.cancel();
         join_all(running).await;

@@ -2,9 +2,13 @@
 
 mod admin;
 mod core;
+mod examples;
 mod faults;
+mod gateway;
 mod http_sink;
+mod interop;
 mod query_plans;
 mod support;
 mod topologies;
+mod traces;
 mod worker;

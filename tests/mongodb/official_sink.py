@@ -33,9 +33,9 @@ class Handler(BaseHTTPRequestHandler):
             {**event.get_attributes(), "data": event.get_data()}
             for event in read_events(headers, body)
         ]
-        print(json.dumps(events, default=str), flush=True)
-        self.send_response(204)
+        self.send_response_only(204)
         self.end_headers()
+        print(json.dumps(events, default=str), flush=True)
 
 
 context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

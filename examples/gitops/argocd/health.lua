@@ -1,6 +1,8 @@
 -- Argo CD's health check for a PulseSubscription. See docs/gitops.md.
-local status = obj.status or {}
-if status.observedGeneration ~= obj.metadata.generation then
+-- selene: allow(undefined_variable)
+local resource = obj
+local status = resource.status or {}
+if status.observedGeneration ~= resource.metadata.generation then
   return { status = "Progressing", message = "Waiting for the operator" }
 end
 
@@ -19,7 +21,7 @@ end
 if ready.status ~= "True" then
   return { status = "Progressing", message = ready.message }
 end
-if obj.spec.paused then
+if resource.spec.paused then
   return { status = "Suspended", message = "spec.paused is set" }
 end
 if conditions.ConfigSynced.status ~= "True" then

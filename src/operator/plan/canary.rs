@@ -26,9 +26,12 @@ pub fn revision_on_trial(
     rollout.canary.as_ref()?.ready_since.as_ref().map(|_| rollout.revision.clone())
 }
 
-/// An at-most-once event that a bad canary failed could not be tried again.
+/// An image of the user's may be the handler itself. An at-most-once event that a bad canary failed
+/// could not be tried again.
 fn takes_traffic(seen: &Observation, document: &Document) -> bool {
-    seen.resource.spec.sink.is_some() && document.settings.delivery == Delivery::AtLeastOnce
+    let spec = &seen.resource.spec;
+    (spec.sink.is_some() || spec.workers.image.is_some())
+        && document.settings.delivery == Delivery::AtLeastOnce
 }
 
 /// Reports outlive their pods, and those of an earlier try at this revision must not count.

@@ -6,7 +6,7 @@ use mongodb::{Client, ClientSession, Collection, Database};
 use pulse::{
     EventId, Listener, NewEvent, Options, Pulse,
     model::SubscriptionKey,
-    store::{BACKLOG_COUNT_LIMIT, Backlog, Connection, Store, Subscription},
+    store::{BACKLOG_COUNT_LIMIT, Backlog, Store, Subscription},
 };
 
 use super::{Inbox, Numbered, TOPIC, until_equal};
@@ -44,6 +44,9 @@ impl TestDb {
             if key.contains_key("eventId") {
                 from.insert("eventId", 0i64);
             }
+            // A shard gives away one range at a time.
+            static MOVING: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+            let _turn = MOVING.lock().await;
             for command in [
                 doc! {"enableSharding": test.db.name(), "primaryShard": "a"},
                 doc! {"shardCollection": &deliveries, "key": &key},
@@ -64,10 +67,6 @@ impl TestDb {
         let db = Client::with_uri_str(server).await.unwrap().database(&name);
         let store = Store::open(db.client().clone(), &name, "orionjs.pulse").await.unwrap();
         Self { uri, db, store, publisher: Default::default() }
-    }
-
-    pub fn connection(&self) -> Connection {
-        Connection::new(&self.uri)
     }
 
     /// A new client of the group [`GROUP`]: one replica.

@@ -12,7 +12,7 @@ use bson::Document;
 pub use database::{GROUP, TestDb};
 pub use inbox::{Inbox, Numbered};
 use pulse::Listener;
-pub use servers::Servers;
+pub use servers::{Servers, signal};
 pub use sink::{Request, Sink, reset_connection};
 pub use wait::eventually;
 pub use worker::WorkerProcess;

@@ -157,6 +157,21 @@ impl Servers {
         eventually(&command.to_string(), run).await
     }
 
+    /// While the secondaries copy nothing, no write reaches a majority.
+    pub async fn stop_replication(&self, stop: bool) {
+        let (primary, mode) = (self.primary().await, if stop { "alwaysOn" } else { "off" });
+        for (_, member) in self.members.iter().enumerate().filter(|(index, _)| *index != primary) {
+            let state = async || {
+                member.run(doc! {"hello": 1}).await.unwrap().get_bool("secondary").unwrap()
+            };
+            super::until_equal("a secondary", true, state).await;
+            member
+                .run(doc! {"configureFailPoint": "stopReplProducer", "mode": mode})
+                .await
+                .unwrap();
+        }
+    }
+
     /// Kills the primary with SIGKILL, waits for another, and starts the old one again.
     pub async fn crash_primary(&mut self) {
         let primary = self.primary().await;

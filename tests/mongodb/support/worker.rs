@@ -31,7 +31,7 @@ impl TestDb {
     }
 }
 
-/// A `pulse worker -f` process. Dropping it kills it.
+/// A `pulse worker -f` or `pulse gateway` process. Dropping it kills it.
 pub struct WorkerProcess {
     child: Child,
     dir: TempDir,
@@ -47,11 +47,32 @@ impl WorkerProcess {
         let dir = TempDir::new().unwrap();
         let list = json!({"apiVersion": "v1", "kind": "List", "items": manifests});
         fs::write(dir.path().join("manifests.json"), list.to_string()).unwrap();
+        let args =
+            ["worker", "-f", "manifests.json", "--secrets-dir=secrets", "--listen=127.0.0.1:0"];
+        Self::run(dir, &args, secrets, adjust)
+    }
+
+    /// With the secrets `mongodb/uri` and `gateway/tokens`.
+    pub fn gateway(uri: &str, tokens: &str, more: &[&str]) -> Self {
+        let files =
+            ["--mongodb-uri-file=secrets/mongodb/uri", "--tokens-file=secrets/gateway/tokens"];
+        let addresses = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"];
+        let args = [&["gateway"], &files[..], &addresses, more].concat();
+        let secrets = [("mongodb/uri", uri), ("gateway/tokens", tokens)];
+        Self::run(TempDir::new().unwrap(), &args, &secrets, |_| {})
+    }
+
+    fn run(
+        dir: TempDir,
+        args: &[&str],
+        secrets: &[(&str, &str)],
+        adjust: impl FnOnce(&mut Command),
+    ) -> Self {
         secrets.iter().for_each(|(path, value)| write_secret(&dir, path, value));
         let mut command = Command::new(env!("CARGO_BIN_EXE_pulse"));
         command
-            .args(["worker", "-f", "manifests.json", "--secrets-dir", "secrets"])
-            .args(["--listen", "127.0.0.1:0", "--log-format", "json"])
+            .args(args)
+            .arg("--log-format=json")
             .current_dir(&dir)
             .env_remove("RUST_LOG")
             .stderr(fs::File::create(dir.path().join("log")).unwrap())
@@ -72,13 +93,20 @@ impl WorkerProcess {
         write_secret(&self.dir, path, value);
     }
 
-    /// The status and body of `/readyz`, `/healthz` or `/metrics`.
-    pub async fn get(&self, path: &str) -> (u16, String) {
-        let address = eventually("the worker to listen", async || {
+    /// Where it serves `the API`, or `health and metrics`.
+    pub async fn address_of(&self, what: &str) -> String {
+        eventually(what, async || {
             let log = self.log();
             let mut lines = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-            lines.find_map(|line| Some(line["address"].as_str()?.to_owned())).ok_or(log.clone())
-        });
+            let line = lines.find(|line| line["message"] == format!("serving {what}"));
+            line.map(|line| line["address"].as_str().unwrap().to_owned()).ok_or(log.clone())
+        })
+        .await
+    }
+
+    /// The status and body of `/readyz`, `/healthz` or `/metrics`.
+    pub async fn get(&self, path: &str) -> (u16, String) {
+        let address = self.address_of("health and metrics");
         let response = reqwest::get(format!("http://{}{path}", address.await)).await.unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     }
