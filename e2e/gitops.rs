@@ -101,9 +101,13 @@ async fn an_idle_resource_shows_no_drift_and_gets_no_write() {
     env.let_reconcile(2).await;
 
     let versions = async || {
-        env.kubectl(&["get", "psub,deployments", "--output=jsonpath={..resourceVersion}"])
-            .ok()
-            .await
+        env.kubectl(&[
+            "get",
+            "psub,deployments",
+            "--output=jsonpath={.items[*].metadata.resourceVersion}",
+        ])
+        .ok()
+        .await
     };
     let before = (versions().await, env.events("orders").await);
     assert_eq!(server_side("diff").ok().await, "");

@@ -60,13 +60,9 @@ pub fn has_node() -> bool {
     std::env::var_os("PULSE_NODE_MODULE").is_some()
 }
 
-/// `BENCH_NODE` replaces the settings below, to look for better ones.
+/// The settings here are the best of the scenario `node-settings`.
 fn node_command(uri: &str, topic: &str, job: &Value) -> Option<Command> {
-    let mut best =
-        json!({"replicas": 4, "workerCount": 16, "maxPoolSize": 16, "pollIntervalMs": 50});
-    if let Ok(other) = std::env::var("BENCH_NODE") {
-        best = merged(best, &serde_json::from_str(&other).unwrap());
-    }
+    let best = json!({"replicas": 4, "workerCount": 16, "maxPoolSize": 16, "pollIntervalMs": 50});
     let settings = job.get("settings").unwrap_or(&best);
     let connect = merged(json!({"connectionString": uri, "consumerGroup": GROUP}), settings);
     let job =

@@ -18,7 +18,7 @@ pub const OURS: usize = 100_000;
 pub const NODES: usize = 4000;
 
 #[derive(serde::Deserialize)]
-#[allow(dead_code)]
+#[expect(dead_code, reason = "decoding it is the work")]
 struct Payload {
     n: i64,
     text: String,
@@ -100,6 +100,30 @@ pub async fn library(table: &mut Table) {
         ]
     };
     table.row("Drain into a library handler", "events/s", medians(run).await);
+}
+
+/// The search for Node's best settings. Its rate is in the first column.
+pub async fn node_settings(table: &mut Table) {
+    let (lab, _, nodes) = prepare(0, NODES).await;
+    for (replicas, workers, pool) in [
+        (1, 4, 1),
+        (1, 64, 16),
+        (1, 64, 64),
+        (2, 32, 8),
+        (4, 16, 1),
+        (4, 16, 4),
+        (4, 16, 16),
+        (8, 8, 8),
+        (16, 4, 4),
+    ] {
+        let settings = json!({"replicas": replicas, "workerCount": workers, "maxPoolSize": pool, "pollIntervalMs": 50});
+        let [rate] =
+            medians(
+                async || [by_node(&lab, &lab.uri, &nodes, json!({"settings": settings})).await],
+            )
+            .await;
+        table.alone(&format!("Node Pulse with {settings}"), "events/s", rate);
+    }
 }
 
 pub async fn batches(table: &mut Table) {

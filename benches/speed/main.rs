@@ -16,7 +16,8 @@ use table::Table;
 
 type Scenario = for<'a> fn(&'a mut Table) -> LocalBoxFuture<'a, ()>;
 
-const SCENARIOS: [(&str, Scenario); 14] = [
+const ON_REQUEST: &str = "node-settings";
+const SCENARIOS: [(&str, Scenario); 15] = [
     ("http", |table| draining::http(table).boxed_local()),
     ("library", |table| draining::library(table).boxed_local()),
     ("batches", |table| draining::batches(table).boxed_local()),
@@ -30,6 +31,7 @@ const SCENARIOS: [(&str, Scenario); 14] = [
     ("latency", |table| publishing::latency(table).boxed_local()),
     ("idle", |table| footprint::idle(table).boxed_local()),
     ("cpu", |table| footprint::cpu(table).boxed_local()),
+    (ON_REQUEST, |table| draining::node_settings(table).boxed_local()),
     ("million", |table| footprint::million(table).boxed_local()),
 ];
 
@@ -43,7 +45,7 @@ async fn main() {
     }
     let mut table = Table::start();
     for (name, scenario) in SCENARIOS {
-        if wanted.is_empty() || wanted.iter().any(|it| it == name) {
+        if wanted.is_empty() && name != ON_REQUEST || wanted.iter().any(|it| it == name) {
             scenario(&mut table).await;
         }
     }

@@ -38,6 +38,32 @@ fn fields<'a>(path: &str, node: &'a Value) -> Vec<(String, &'a Value, bool)> {
     described.collect()
 }
 
+/// For each number in a spec, specs that set it to the extremes and are accepted all the same.
+pub fn accepted_extremes() -> Vec<Value> {
+    let extremes = json!([i64::MIN, -1, 0, 0.5, 1, i32::MAX, u32::MAX, i64::MAX, u64::MAX, 1e308]);
+    let mut accepted = Vec::new();
+    for (path, field, _) in fields("", &schema()["properties"]["spec"]) {
+        if !matches!(field["type"].as_str(), Some("integer" | "number")) {
+            continue;
+        }
+        for value in extremes.as_array().unwrap().iter().chain(field.get("maximum")) {
+            let mut spec = manifest(json!({}))["spec"].take();
+            *path.split('.').fold(&mut spec, |parent, name| &mut parent[name]) = value.clone();
+            match PulseSubscription::from_manifest(manifest(spec.clone())) {
+                Ok(_) => {
+                    assert!(value.as_f64().unwrap() >= 0.0, "{path} took {value}");
+                    accepted.push(spec);
+                }
+                Err(error) => {
+                    let named = error.to_string().contains(path.rsplit('.').next().unwrap());
+                    assert!(named, "{path} = {value}: {error}");
+                }
+            }
+        }
+    }
+    accepted
+}
+
 fn reference() -> String {
     let description = |field: &Value| field["description"].as_str().unwrap().to_owned();
     let kind = |field: &Value| {

@@ -7,7 +7,10 @@ use sha2::{Digest, Sha256};
 
 use super::refusal::Refusal;
 use crate::{
-    model::{EventId, Headers, Lines, NewEvent, json::to_bson},
+    model::{
+        EventId, Headers, Lines, NewEvent,
+        json::{field_name, to_bson},
+    },
     runtime::TRACE_HEADERS,
 };
 
@@ -145,6 +148,7 @@ impl Request<'_> {
             value.ok_or_else(|| Refusal::malformed(format_args!("a CloudEvent needs its {name}")))
         };
         required("type")?;
+        attributes.keys().try_for_each(|name| field_name("attributes", name).map(drop))?;
         let id = self.id_for(["cloudevent", required("source")?, required("id")?]);
         for name in REPLACED_ATTRIBUTES {
             if let Some(value) = attributes.remove(name) {
@@ -178,5 +182,35 @@ fn check_count(events: usize) -> Result<(), Refusal> {
         Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, detail))
     } else {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model::{damaged, json::Plain};
+
+    const BATCH: &str =
+        r#"[{"specversion":"1.0","id":"a","source":"/s","type":"t","x":1,"data":{"a":[1,"é"]}}]"#;
+
+    proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn a_damaged_body_is_refused_or_gives_events_that_can_be_sent(
+            body in prop_oneof![damaged(BATCH), damaged("{\"a\":1}\n[2]\n")],
+            form in "application/(json|jsonl|cloudevents\\+json|cloudevents-batch\\+json)",
+        ) {
+            let headers = HeaderMap::from_iter([(CONTENT_TYPE, form.parse().unwrap())]);
+            match (Request { client: None, topic: "t", headers: &headers }).events(&body) {
+                Err(refusal) => prop_assert!(refusal.status.is_client_error()),
+                Ok(events) => for event in events {
+                    prop_assert!(serde_json::to_vec(&Plain(event.data.as_raw_bson_ref())).is_ok());
+                    prop_assert!(event.headers.keys().all(|name| !name.contains('\0')));
+                },
+            }
+        }
     }
 }

@@ -98,6 +98,17 @@ mod tests {
         }
     }
 
+    proptest::proptest! {
+        #![proptest_config(crate::model::seeded())]
+
+        #[test]
+        fn no_damage_puts_a_token_in_an_error(text in crate::model::damaged(CLEAN)) {
+            if let Err(problem) = Tokens::read(&text[..]) {
+                assert!(problem.starts_with("line ") && !problem.contains("abc"), "{problem}");
+            }
+        }
+    }
+
     #[test]
     fn a_token_reaches_only_its_topics() {
         let tokens = Tokens::read(CLEAN.as_bytes()).unwrap();

@@ -8,6 +8,8 @@ mod ordering;
 mod position;
 mod retry;
 mod settings;
+#[cfg(test)]
+mod testing;
 mod verdict;
 mod version;
 
@@ -19,6 +21,8 @@ pub use ordering::{HeadKey, Ordering, OrderingKey};
 pub use position::{Position, SETTLE_LAG};
 pub use retry::RetryPolicy;
 pub use settings::{DeclaredSettings, DeliveryMode, MAX_BATCH_SIZE, OffsetReset, Settings};
+#[cfg(test)]
+pub(crate) use testing::{damaged, seeded};
 pub use verdict::{Failure, FailureCode, Verdict};
 pub use version::{Difference, VersionDecision, decide_version};
 
@@ -39,14 +43,5 @@ impl Invalid {
     /// `Ok` if the rule holds.
     pub fn unless(holds: bool, field: &str, problem: impl ToString) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self::new(field, problem)) }
-    }
-}
-
-#[cfg(test)]
-pub(crate) fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
     }
 }

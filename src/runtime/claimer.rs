@@ -88,6 +88,10 @@ impl Claimer {
         }
         let (probe, subscription) = (probe.map(|(probe, _)| probe), shared.subscription());
         let (pick, mut candidates) = self.find(&subscription, probe).await?;
+        let idle = probe.is_some()
+            && candidates.is_empty()
+            && shared.store.find_earliest_open(&shared.key, 1).await?.is_empty();
+        shared.flags.nothing_to_probe.set(idle);
         if candidates.is_empty() {
             return Ok(Next::Poll);
         }

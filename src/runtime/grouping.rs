@@ -3,9 +3,12 @@
 
 use tokio::{sync::mpsc, task::JoinSet};
 
-const LARGEST_GROUP: usize = 1024;
-/// One write is prepared while the other waits for the journal. More only makes groups smaller.
+/// A larger one is no cheaper for each document, and MongoDB runs a write on one core.
+const LARGEST_GROUP: usize = 512;
+/// One write is prepared while the other waits for the journal. More only makes groups smaller,
+/// unless they are full.
 const WRITES_IN_FLIGHT: usize = 2;
+const FULL_WRITES_IN_FLIGHT: usize = 4;
 
 /// Returns when the queue is closed, or `close` has resolved, and everything in it is written.
 pub(super) async fn write_in_groups<T, F>(
@@ -19,7 +22,10 @@ pub(super) async fn write_in_groups<T, F>(
     tokio::pin!(close);
     loop {
         while writes.try_join_next().is_some() {}
-        if writes.len() == WRITES_IN_FLIGHT {
+        let most = |waiting| {
+            if waiting < LARGEST_GROUP { WRITES_IN_FLIGHT } else { FULL_WRITES_IN_FLIGHT }
+        };
+        while writes.len() >= most(queue.len()) {
             writes.join_next().await;
         }
         let mut group = Vec::new();

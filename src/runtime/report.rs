@@ -83,8 +83,7 @@ pub(super) fn current(shared: &Shared) -> WorkerReport {
     let Shared { stats, options, flags, .. } = shared;
     let count = |counter: &Counter| counter.get() as i64;
     let (config_version, paused) = (shared.subscription().settings.config_version, shared.paused());
-    let (in_flight, outage) =
-        (shared.locks.count() as i64, shared.breaker.lock().outage().cloned());
+    let outage = shared.breaker.lock().outage().cloned().filter(|_| !flags.nothing_to_probe.get());
     WorkerReport {
         id: shared.id.clone(),
         name: options.name.clone(),
@@ -97,7 +96,7 @@ pub(super) fn current(shared: &Shared) -> WorkerReport {
         failures: count(&stats.failures) + count(&stats.not_sent),
         dead_letters: count(&stats.dead_letters),
         late_events: count(&stats.late_events),
-        in_flight,
+        in_flight: shared.locks.count() as i64,
         outage,
         last_error: stats.last_error.lock().clone(),
         key_blocked: flags.key_blocked.get(),

@@ -60,6 +60,8 @@ pub(super) struct Flags {
     pub claimed_pending: Flag,
     pub look_ahead_full: Flag,
     pub key_blocked: Flag,
+    /// The breaker is open, but no delivery is: other replicas have ended them all.
+    pub nothing_to_probe: Flag,
     /// A query has failed since the indexes were last checked.
     pub query_failed: Flag,
 }

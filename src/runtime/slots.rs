@@ -17,8 +17,8 @@ const FAST_AHEAD: usize = 256;
 /// Nothing is claimed ahead, and nothing at all, while this many bytes of events are held.
 const AHEAD_BYTES: usize = 16 << 20;
 const MOST_BYTES: usize = 64 << 20;
-/// Claiming waits for MongoDB once this many outcomes do.
-const MOST_UNRECORDED: isize = 1024;
+/// Claiming waits for MongoDB once this many outcomes do. A crash repeats those calls.
+const MOST_UNRECORDED: isize = 2048;
 
 /// What the subscriptions of one process take turns at.
 #[derive(Clone)]

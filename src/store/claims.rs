@@ -67,6 +67,14 @@ impl Pick {
     }
 }
 
+/// An expression that gives each of these deliveries its key, so that one statement serves all.
+fn own_head_key(deliveries: &[&OpenDelivery]) -> Document {
+    let ids: Vec<_> = deliveries.iter().map(|it| it.id().as_str()).collect();
+    let keys: Vec<_> =
+        deliveries.iter().map(|it| it.head_key.as_ref().map(HeadKey::as_str)).collect();
+    doc! {"$arrayElemAt": [{"$literal": keys}, {"$indexOfArray": [{"$literal": ids}, "$eventId"]}]}
+}
+
 impl Store {
     pub(crate) fn new_lock(&self, owner: &WorkerId, timeout: Duration) -> Lock {
         let at = self.now();
@@ -168,18 +176,18 @@ impl Store {
         }
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for delivery in deliveries {
-            let head = delivery.head_key.as_ref().filter(|_| pick.heads).map(HeadKey::as_str);
-            groups.entry((delivery.attempt, head)).or_default().push(delivery.id());
+            groups.entry(delivery.attempt).or_default().push(*delivery);
         }
-        let statements = groups.into_iter().map(|((attempt, head), ids)| {
-            let mut filter = merged(by_events(key, ids), pick.filter());
+        let statements = groups.into_iter().map(|(attempt, group)| {
+            let mut filter = merged(by_events(key, group.iter().map(|it| it.id())), pick.filter());
             filter.insert("attempt", i64::from(attempt));
             let mut fields = fields.clone();
             fields.insert("attempt", node_number(f64::from(attempt) + 1.0));
-            if let Some(head) = head {
-                fields.insert("headKey", head);
+            if !pick.heads {
+                return statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT);
             }
-            statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT)
+            fields.insert("headKey", own_head_key(&group));
+            statement(filter, vec![doc! {"$set": fields}], DELIVERIES_BY_EVENT)
         });
         Ok(self.update_deliveries(statements.collect()).await? == deliveries.len() as u64)
     }

@@ -126,6 +126,53 @@ async fn the_pulse_format_sends_what_a_node_handler_gets() {
     assert!(!worker.log().contains("Bearer"));
 }
 
+#[tokio::test]
+async fn odd_names_and_every_bson_type_reach_the_sink_as_text() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let (topic, group) = ("$gt.\u{1b}[2J \"日本\"\r\nX: y", "{$ne: 1}\t\\ \u{202e}");
+    let every = json!({
+        "double": 1.5, "string": "\u{0}", "array": [{}], "binary": {"$binary": {"base64": "AA==", "subType": "80"}},
+        "undefined": {"$undefined": true}, "id": {"$oid": "6b38fb2e666b8042612f13b2"}, "bool": true,
+        "date": {"$date": {"$numberLong": "-1"}}, "null": null, "int": 1, "long": {"$numberLong": "2"},
+        "regex": {"$regularExpression": {"pattern": "a", "options": "i"}}, "code": {"$code": "f"},
+        "pointer": {"$dbPointer": {"$ref": "a.b", "$id": {"$oid": "6b38fb2e666b8042612f13b2"}}},
+        "symbol": {"$symbol": "s"}, "scoped": {"$code": "f", "$scope": {"a": 1}}, "decimal": {"$numberDecimal": "1E+6000"},
+        "stamp": {"$timestamp": {"t": 1, "i": 2}}, "min": {"$minKey": 1}, "max": {"$maxKey": 1},
+    });
+    let mut publish =
+        db.command(&["publish", topic, "--extended-json", "--data", &every.to_string()]);
+    assert!(publish.args(["--header", "$a.é\n=\r\n"]).output().await.unwrap().status.success());
+    let mut manifest =
+        db.manifest(json!({"topic": topic, "consumerGroup": group, "sink": {"url": sink.url()}}));
+    manifest["metadata"]["name"] = json!("odd");
+    let worker = WorkerProcess::start(&[manifest], &[("mongodb/uri", &db.uri)], |_| {});
+
+    let request = sink.wait_requests(1).await.remove(0);
+    let decoded =
+        |name| percent_encoding::percent_decode_str(request.header(name)).decode_utf8().unwrap();
+    assert_eq!(["ce-type", "pulse-consumer-group", "ce-a"].map(decoded), [topic, group, "\r\n"]);
+    let body = request.json();
+    assert!(body.as_object().unwrap().keys().eq(every.as_object().unwrap().keys()));
+    assert_eq!(
+        [&body["date"], &body["decimal"], &body["regex"]],
+        ["1969-12-31T23:59:59.999Z", "1E+6000", "/a/i"]
+    );
+    db.wait_status("v2-success", 1).await;
+    let (_, metrics) = worker.get("/metrics").await;
+    assert!(
+        metrics.lines().all(|line| line.starts_with("pulse_") || line.starts_with("# ")),
+        "{metrics}"
+    );
+    for command in [&["status"][..], &["history"], &["doctor"]] {
+        let printed =
+            String::from_utf8(db.command(command).output().await.unwrap().stdout).unwrap();
+        assert!(
+            !printed.is_empty() && !printed.contains(['\u{1b}', '\r', '\u{202e}']),
+            "{printed:?}"
+        );
+    }
+}
+
 fn make_certificates(dir: &Path) {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     let signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";

@@ -16,7 +16,7 @@ spec:
         value: d
 ";
 
-fn read(text: &str) -> Result<Manifests, Vec<String>> {
+fn read(text: impl AsRef<[u8]>) -> Result<Manifests, Vec<String>> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("app.yaml"), text).unwrap();
     fs::write(folder.path().join("README.md"), "{ not YAML").unwrap();
@@ -81,7 +81,7 @@ fn a_resource_sees_the_secrets_of_its_namespace() {
         secret("{name: mongodb, namespace: shop}", "data: {a: aGk=, b: aGk=}\nstringData: {b: ho}"),
         secret("{name: elsewhere, namespace: other}", "stringData: {a: x}"),
     ];
-    let manifests = read(&text.concat()).unwrap();
+    let manifests = read(text.concat()).unwrap();
     let data = BTreeMap::from([("a".into(), b"hi".into()), ("b".into(), b"ho".into())]);
     let seen = manifests.secrets(&manifests.subscriptions[0].resource).0;
     assert_eq!(seen, BTreeMap::from([("mongodb".into(), data)]));
@@ -91,4 +91,19 @@ fn a_resource_sees_the_secrets_of_its_namespace() {
 fn a_syntax_error_does_not_show_the_secret_beside_it() {
     let found = problems("kind: Secret\nstringData:\n  uri: hunter2\n   broken: [\n");
     assert!(!found.concat().contains("hunter2"), "{found:?}");
+}
+
+proptest::proptest! {
+    #![proptest_config(crate::model::seeded())]
+
+    #[test]
+    fn a_damaged_manifest_is_valid_or_refused_with_its_place(text in crate::model::damaged(ORDERS)) {
+        match read(text) {
+            Ok(read) => read.subscriptions[0].resource.spec.validate().unwrap(),
+            Err(problems) => {
+                let placed = |it: &String| it.starts_with("app.yaml") || it.ends_with("no PulseSubscription here");
+                assert!(!problems.is_empty() && problems.iter().all(placed), "{problems:?}");
+            }
+        }
+    }
 }

@@ -6,7 +6,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{LOOK_AHEAD, Term};
@@ -22,12 +22,16 @@ use crate::{
 };
 
 /// With one queue, only its front matters.
-const TOTAL_ORDER_SCAN: usize = 16;
+const SHORTEST_SCAN: usize = 16;
+/// Between whole scans, only the front where the last heads were is read.
+const WHOLE_SCAN_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Sequencer {
     shared: Arc<Shared>,
     /// The keys of the open deliveries, and the ordering that they were worked out for.
     keys: (Option<Ordering>, HashMap<EventId, HeadKey>),
+    /// How many open deliveries to read, and until when.
+    front: (usize, Instant),
     pacer: Pacer,
     event_size: EventSize,
 }
@@ -35,8 +39,8 @@ struct Sequencer {
 pub(super) async fn run(term: Arc<Term>) {
     let shared = &term.shared;
     let (pacer, event_size) = (Pacer::new(), EventSize::new());
-    let mut sequencer =
-        Sequencer { shared: shared.clone(), keys: Default::default(), pacer, event_size };
+    let (keys, front) = (Default::default(), (0, Instant::now()));
+    let mut sequencer = Sequencer { shared: shared.clone(), keys, front, pacer, event_size };
     let mut wait = Duration::ZERO;
     term.wait(term.legacy_queued.cancelled()).await;
     while term.wait(shared.sequencer.wait(wait)).await {
@@ -53,6 +57,8 @@ struct Plan {
     demote: Vec<EventId>,
     /// Every key waits for a delivery that has failed.
     all_failing: bool,
+    /// The number of open deliveries up to the last head.
+    reach: usize,
 }
 
 fn plan(open: Vec<OpenDelivery>, key_of: impl Fn(&EventId) -> HeadKey) -> Plan {
@@ -62,9 +68,10 @@ fn plan(open: Vec<OpenDelivery>, key_of: impl Fn(&EventId) -> HeadKey) -> Plan {
     let mut led: HashSet<_> =
         open.iter().filter(|(key, it)| leads(key, it)).map(|(key, _)| key.clone()).collect();
     let mut plan = Plan { all_failing: !open.is_empty(), ..Plan::default() };
-    for (key, delivery) in open {
+    for (number, (key, delivery)) in (1..).zip(open) {
         let is_new = !led.contains(&key) && led.insert(key.clone());
         if is_new || leads(&key, &delivery) {
+            plan.reach = number;
             plan.all_failing &= delivery.suspect_since.is_some();
             if delivery.lock.is_none() {
                 plan.heads.push((OpenDelivery { head_key: Some(key), ..delivery }, is_new));
@@ -89,12 +96,10 @@ impl Sequencer {
             store.create_indexes(IndexSet::Ordered).await?;
             self.keys = (Some(ordering.clone()), HashMap::new());
         }
-        let scan = if ordering == Ordering::Total { TOTAL_ORDER_SCAN } else { 2 * LOOK_AHEAD };
-        let open = store.find_earliest_open(key, scan).await?;
-        let idle = open.is_empty();
-        self.learn_keys(&ordering, &open).await?;
-        let plan = plan(open, |id| self.keys.1.get(id).cloned().unwrap_or_else(HeadKey::total));
-        flags.key_blocked.set(plan.all_failing && flags.look_ahead_full.get());
+        let (plan, whole) = self.scan(&ordering).await?;
+        if whole {
+            flags.key_blocked.set(plan.all_failing && flags.look_ahead_full.get());
+        }
 
         // What this worker has a slot for becomes a head and is claimed in one write.
         let now = store.now();
@@ -121,7 +126,27 @@ impl Sequencer {
         if started.len() + changes.len() > 0 {
             self.pacer.found(1);
         }
-        Ok(if idle { poll * LEADER_POLL_FACTOR } else { self.pacer.wait(poll) })
+        Ok(match plan.reach {
+            0 => poll * LEADER_POLL_FACTOR,
+            _ => self.pacer.wait(if whole { poll } else { poll.min(WHOLE_SCAN_INTERVAL) }),
+        })
+    }
+
+    /// Also says whether the plan covers the whole look-ahead.
+    async fn scan(&mut self, ordering: &Ordering) -> Result<(Plan, bool)> {
+        let most = if *ordering == Ordering::Total { SHORTEST_SCAN } else { 2 * LOOK_AHEAD };
+        let limit = if Instant::now() < self.front.1 { self.front.0.min(most) } else { most };
+        let open = self.shared.store.find_earliest_open(&self.shared.key, limit).await?;
+        let whole = limit == most || open.len() < limit;
+        if whole {
+            let ids: HashSet<_> = open.iter().map(OpenDelivery::id).collect();
+            self.keys.1.retain(|id, _| ids.contains(id));
+            self.front.1 = Instant::now() + WHOLE_SCAN_INTERVAL;
+        }
+        self.learn_keys(ordering, &open).await?;
+        let plan = plan(open, |id| self.keys.1.get(id).cloned().unwrap_or_else(HeadKey::total));
+        self.front.0 = 2 * plan.reach + SHORTEST_SCAN;
+        Ok((plan, whole))
     }
 
     async fn learn_keys(&mut self, ordering: &Ordering, open: &[OpenDelivery]) -> Result<()> {
@@ -133,11 +158,9 @@ impl Sequencer {
             return Ok(());
         }
         let mut loaded = self.shared.store.load_ordering_keys(&unknown, path).await?;
-        let key_of = |id: &EventId| {
-            let key = known.remove(id).or_else(|| loaded.remove(id));
-            (id.clone(), key.unwrap_or_else(|| HeadKey::alone(id)))
-        };
-        *known = open.iter().map(OpenDelivery::id).map(key_of).collect();
+        for id in unknown {
+            known.insert(id.clone(), loaded.remove(id).unwrap_or_else(|| HeadKey::alone(id)));
+        }
         Ok(())
     }
 }

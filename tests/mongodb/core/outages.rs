@@ -80,3 +80,15 @@ async fn poison_among_good_events_uses_up_exactly_its_retries() {
     db.wait_status("v2-error", 100).await;
     assert_eq!(db.count("deliveries", doc! {"status": "v2-error", "finalAttempt": 4}).await, 100);
 }
+
+#[tokio::test]
+async fn an_outage_is_no_longer_reported_once_another_replica_has_drained_the_backlog() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let (first, second) = (db.pulse().await, db.pulse().await);
+    let failing = inbox.subscribe(&first, quick(), async |_| Err("down".into())).await;
+    db.publish(0..10).await;
+    until_equal("an outage", true, async || failing.report().outage.is_some()).await;
+    inbox.accept_all(&second, quick()).await;
+    db.wait_status("v2-success", 10).await;
+    until_equal("an outage", false, async || failing.report().outage.is_some()).await;
+}

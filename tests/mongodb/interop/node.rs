@@ -76,9 +76,9 @@ impl Node {
     pub async fn close(mut self) -> Vec<u32> {
         signal(self.child.id().unwrap(), "TERM");
         assert!(self.child.wait().await.unwrap().success());
-        // It reports that we have taken its lease.
+        // Until it notices that we have its lease, it tries to insert batches that we have made.
         let mut errors = self.said("error");
-        errors.retain(|error| !error.as_str().unwrap().contains("discovery lease"));
+        errors.retain(|error| !error.as_str().unwrap().contains("E11000"));
         assert_eq!(errors, Vec::<Value>::new());
         self.numbers()
     }

@@ -121,6 +121,18 @@ fn old_failures_of_the_stable_pods_excuse_no_canary() {
 }
 
 #[test]
+fn every_extreme_number_is_refused_by_name_or_rolls_out() {
+    let specs = crate::crd::tests::accepted_extremes();
+    assert!(specs.len() > 30);
+    for spec in specs.into_iter().filter(|spec| spec["workers"]["replicas"] != 1000) {
+        let mut world = World::running(spec.clone());
+        world.apply(with(spec, "changeStream", json!(true)));
+        world.run(15);
+        assert!(!world.phases.is_empty());
+    }
+}
+
+#[test]
 fn an_at_most_once_canary_gets_no_events_and_only_has_to_become_ready() {
     let mut world = World::running(json!({"delivery": "at-most-once"}));
     world.apply(json!({"delivery": "at-most-once", "maxConcurrency": 2}));
