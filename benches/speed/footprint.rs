@@ -1,10 +1,6 @@
 //! What it costs: memory, commands, and MongoDB's CPU.
 
-use std::{
-    process::Stdio,
-    slice,
-    time::{Duration, Instant},
-};
+use std::{slice, time::Duration};
 
 use bson::doc;
 use pulse::{model::SubscriptionKey, store::BACKLOG_COUNT_LIMIT};
@@ -19,16 +15,23 @@ use crate::{
     table::{Table, medians},
 };
 
-/// Commands a second (the drivers' heartbeats too), memory, and mongod's CPU in percent.
-async fn idle_load(lab: &Lab, start: impl FnOnce() -> Option<Process>) -> [Option<f64>; 3] {
+/// Commands a second, and mongod's CPU in percent.
+async fn load(lab: &Lab) -> [f64; 2] {
     const WINDOW: Duration = Duration::from_secs(20);
-    let Some(process) = start() else { return [None; 3] };
-    sleep(Duration::from_secs(4)).await;
     let before = lab.server_load().await;
     sleep(WINDOW).await;
     let after = lab.server_load().await;
     let cpu = (after.0 - before.0).div_duration_f64(WINDOW) * 100.0;
-    [(after.1 - before.1 - 1.0) / WINDOW.as_secs_f64(), process.peak_megabytes(), cpu].map(Some)
+    [(after.1 - before.1) / WINDOW.as_secs_f64(), cpu]
+}
+
+/// Commands a second (its driver's heartbeats too), memory, and mongod's CPU in percent.
+async fn idle_load(lab: &Lab, start: impl FnOnce() -> Option<Process>) -> [Option<f64>; 3] {
+    let [our_own, _] = load(lab).await;
+    let Some(process) = start() else { return [None; 3] };
+    sleep(Duration::from_secs(4)).await;
+    let [commands, cpu] = load(lab).await;
+    [commands - our_own, process.peak_megabytes(), cpu].map(Some)
 }
 
 pub async fn idle(table: &mut Table) {
@@ -118,26 +121,5 @@ pub async fn million(table: &mut Table) {
     table.alone("Behind 100,000, with a million deliveries retained", "events/s", retained);
     table.alone("Status of a backlog of 1,000,000, every 5 s", "% of a core", status);
 
-    let id = store.newest_position("ours").await.unwrap().unwrap().event_id;
-    let named = ["--group", GROUP, "--topic", "ours"];
-    for (name, args) in [
-        ("status", vec!["status"]),
-        ("history", [&["history"], &named[..]].concat()),
-        ("history --event", vec!["history", "--event", id.as_str()]),
-        ("dead-letters list", [&["dead-letters", "list"], &named[..]].concat()),
-        ("seek --dry-run", [&["seek", "earliest", "--dry-run"], &named[..]].concat()),
-        ("doctor", vec!["doctor"]),
-        ("import", vec!["import"]),
-        ("migrate", vec!["migrate"]),
-        ("publish --data", vec!["publish", "one", "--data", "{}"]),
-    ] {
-        let [time] = medians(async || {
-            let began = Instant::now();
-            let output = contenders::pulse(&lab.uri, &args).stdout(Stdio::null()).output().unwrap();
-            assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
-            [Some(began.elapsed().as_secs_f64() * 1000.0)]
-        })
-        .await;
-        table.alone(&format!("`pulse {name}` on that database"), "ms", time);
-    }
+    crate::commands::on_a_million(table, &lab).await;
 }

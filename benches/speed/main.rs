@@ -2,6 +2,7 @@
 //!
 //! Arguments pick scenarios by name. `BENCH_RUNS` (3) sets how many runs a median is taken of.
 
+mod commands;
 mod contenders;
 mod draining;
 mod floor;
@@ -17,7 +18,7 @@ use table::Table;
 type Scenario = for<'a> fn(&'a mut Table) -> LocalBoxFuture<'a, ()>;
 
 const ON_REQUEST: &str = "node-settings";
-const SCENARIOS: [(&str, Scenario); 15] = [
+const SCENARIOS: [(&str, Scenario); 16] = [
     ("http", |table| draining::http(table).boxed_local()),
     ("library", |table| draining::library(table).boxed_local()),
     ("batches", |table| draining::batches(table).boxed_local()),
@@ -32,6 +33,7 @@ const SCENARIOS: [(&str, Scenario); 15] = [
     ("idle", |table| footprint::idle(table).boxed_local()),
     ("cpu", |table| footprint::cpu(table).boxed_local()),
     (ON_REQUEST, |table| draining::node_settings(table).boxed_local()),
+    ("bulk", |table| commands::in_bulk(table).boxed_local()),
     ("million", |table| footprint::million(table).boxed_local()),
 ];
 

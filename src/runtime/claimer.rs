@@ -16,7 +16,7 @@ use crate::store::{OpenDelivery, Pick, Result, Subscription};
 /// While discovery keeps this worker busy, pending deliveries get a turn this often.
 const WAIT_WHILE_FED: Duration = Duration::from_millis(500);
 /// The leader hears of nearly all work from its own tasks, so it polls this much less.
-pub(super) const LEADER_POLL_FACTOR: u32 = 6;
+pub(super) const LEADER_POLL_FACTOR: u32 = 10;
 /// Short enough that a canary reaches what is reserved for it.
 const CANARY_POLL: Duration = Duration::from_millis(200);
 /// After a collision, workers choose among up to this many times more candidates.
@@ -87,7 +87,10 @@ impl Claimer {
             _ => {}
         }
         let (probe, subscription) = (probe.map(|(probe, _)| probe), shared.subscription());
-        let (pick, mut candidates) = self.find(&subscription, probe).await?;
+        let per_delivery = subscription.settings.batch_size.unwrap_or(1) as usize;
+        let wanted =
+            shared.slots.room().total.min(self.event_size.events_per_read() / per_delivery).max(1);
+        let (pick, mut candidates) = self.find(&subscription, probe, wanted).await?;
         let idle = probe.is_some()
             && candidates.is_empty()
             && shared.store.find_earliest_open(&shared.key, 1).await?.is_empty();
@@ -118,7 +121,7 @@ impl Claimer {
         } else {
             self.spread.div_ceil(2)
         };
-        let more = round.started.len() < found || found >= room.total;
+        let more = round.started.len() < found || found >= wanted;
         Ok(if left_waiting || more && !shared.flags.discovery_feeds.get() {
             Next::Now
         } else {
@@ -130,8 +133,9 @@ impl Claimer {
         &self,
         subscription: &Subscription,
         probe: Option<Probe>,
+        wanted: usize,
     ) -> Result<(Pick, Vec<OpenDelivery>)> {
-        let Shared { store, key, options, slots, .. } = &*self.shared;
+        let Shared { store, key, options, .. } = &*self.shared;
         let early = if options.canary { CANARY_RESERVATION } else { Duration::ZERO };
         let mut pick = Pick {
             due_by: store.now().saturating_add_duration(early),
@@ -140,9 +144,6 @@ impl Claimer {
             canary: options.canary,
             newest_first: probe == Some(Probe::NewestUntried),
         };
-        let per_delivery = subscription.settings.batch_size.unwrap_or(1) as usize;
-        let wanted =
-            slots.room().total.min(self.event_size.events_per_read() / per_delivery).max(1);
         // Heads come in no useful order, so all are read and sorted here.
         let limit = if pick.heads { LOOK_AHEAD } else { wanted * self.spread };
         let mut found = store.find_claimable(key, pick, limit).await?;

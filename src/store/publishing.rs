@@ -1,9 +1,13 @@
 //! Writing events.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use bson::{RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
-use mongodb::{ClientSession, error::ErrorKind};
+use mongodb::{ClientSession, error::ErrorKind, options::ReadConcern};
 
 use super::{
     Error, Result, Store,
@@ -73,14 +77,14 @@ impl Store {
     /// stored in its topic is not. The outer error leaves open which events were stored.
     pub async fn insert_events(&self, events: &[EventDocument]) -> Result<Vec<Result<bool>>> {
         let collection = self.events.clone_with_type::<RawDocumentBuf>();
-        let mut results = Vec::with_capacity(events.len());
+        let mut results = vec![Ok(true); events.len()];
+        let mut waiting: VecDeque<_> = events.iter().zip(&mut results).collect();
         // An ordered insert stops at a refusal. Halving what follows keeps a run of them linear.
         let mut window = events.len();
-        while results.len() < events.len() {
-            let rest = &events[results.len()..];
-            let rest = &rest[..window.min(rest.len())];
-            let Err(error) = collection.insert_many(rest.iter().map(|it| &*it.bytes)).await else {
-                results.resize(results.len() + rest.len(), Ok(true));
+        while !waiting.is_empty() {
+            let mut sent: Vec<_> = waiting.drain(..window.min(waiting.len())).collect();
+            let Err(error) = collection.insert_many(sent.iter().map(|(it, _)| &*it.bytes)).await
+            else {
                 window *= 2;
                 continue;
             };
@@ -91,23 +95,40 @@ impl Store {
                 _ => None,
             };
             let Some(refusal) = refusal else { return Err(error.into()) };
-            results.resize(results.len() + refusal.index, Ok(true));
-            results.push(match refusal.code {
-                DUPLICATE_KEY => self.check_repeat(&rest[refusal.index]).await.map(|()| false),
+            let mut unstored = sent.split_off(refusal.index);
+            *unstored[0].1 = match refusal.code {
+                DUPLICATE_KEY => Ok(false),
                 code => Err(Error::WriteRefused { code, message: refusal.message.clone() }),
-            });
+            };
+            // One repeat suggests more, as when a file is published again.
+            let topics = self.stored_topics(unstored.iter().map(|(it, _)| &it.id)).await?;
+            for (index, (event, result)) in unstored.into_iter().enumerate().rev() {
+                match topics.get(&event.id) {
+                    Some(topic) if topic == event.bytes.get_str("topic")? => *result = Ok(false),
+                    Some(_) => *result = Err(Error::EventIdTaken(event.id.clone())),
+                    None if index > 0 => waiting.push_front((event, result)),
+                    None => {}
+                }
+            }
             window = window.div_ceil(2);
         }
         Ok(results)
     }
 
-    /// Uses the `_id` index.
-    async fn check_repeat(&self, event: &EventDocument) -> Result<()> {
-        let elsewhere = doc! {"_id": &event.id, "topic": {"$ne": event.bytes.get_str("topic")?}};
-        match self.count(&self.events, elsewhere, BY_ID, 1).await? {
-            0 => Ok(()),
-            _ => Err(Error::EventIdTaken(event.id.clone())),
-        }
+    /// Of those of the events that a majority has. Uses the `_id` index.
+    async fn stored_topics(
+        &self,
+        ids: impl Iterator<Item = &EventId>,
+    ) -> Result<HashMap<EventId, String>> {
+        /// With ids of the greatest length, the query stays below 16 MB.
+        const MOST: usize = 10_000;
+        let find = self.events.find(doc! {"_id": any_of(ids.take(MOST))}).hint(BY_ID.hint());
+        let stored =
+            find.projection(doc! {"topic": 1}).read_concern(ReadConcern::majority()).await?;
+        let topic = |it: &RawDocument| {
+            Some((it.get_str("_id").ok()?.into(), it.get_str("topic").unwrap_or_default().into()))
+        };
+        Ok(collect(stored, topic).await?.into_iter().collect())
     }
 
     /// Those of the events whose ids are stored with other data. Uses the `_id` index.

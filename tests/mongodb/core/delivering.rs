@@ -28,6 +28,20 @@ async fn replicas_share_a_backlog_and_deliver_each_event_once() {
 }
 
 #[tokio::test]
+async fn a_leader_works_through_pending_deliveries_without_waiting_for_a_poll() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    db.discover_only(quick(), &db.publish(0..900).await[899]).await;
+    let (pulse, mut listener) = (db.pulse().await, quick());
+    listener.tuning.poll_interval = Duration::from_secs(3600);
+    let slowly = async |_| {
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(20..60))).await;
+        Ok(())
+    };
+    inbox.subscribe(&pulse, listener, slowly).await;
+    db.wait_status("v2-success", 900).await;
+}
+
+#[tokio::test]
 async fn a_new_subscription_starts_at_the_present_unless_told_otherwise() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     db.publish(0..3).await;
