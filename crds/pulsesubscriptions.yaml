@@ -171,7 +171,9 @@ spec:
                 type: string
               paused:
                 default: false
-                description: Stop claiming. Events wait, up to their time to live. Node consumers ignore it.
+                description: >-
+                  Stop claiming. Events wait, up to their time to live. Only this resource's own
+                  workers heed it.
                 type: boolean
               pollIntervalMs:
                 default: 500
@@ -526,6 +528,9 @@ spec:
                 format: int64
                 minimum: 0
                 type: integer
+              database:
+                description: The database that holds the subscription.
+                type: string
               handled:
                 description: The annotations that have been acted on. Each value acts once.
                 properties:

@@ -51,7 +51,7 @@ paths:
         "408": {$ref: "#/components/responses/Problem", description: The body took more than 10 s.}
         "413": {$ref: "#/components/responses/Problem", description: Too many bytes or events. Nothing was stored.}
         "415": {$ref: "#/components/responses/Problem", description: The data is not JSON.}
-        "422": {$ref: "#/components/responses/Problem", description: A key came before with other data. A batch's new events are stored.}
+        "422": {$ref: "#/components/responses/Problem", description: A key came before with other data.}
         "429": {$ref: "#/components/responses/Problem", description: Too much is in flight. Nothing was stored.}
         "503": {$ref: "#/components/responses/Problem", description: The write was not confirmed and may yet be stored. Repeat it with the same key.}
 components:

@@ -5,9 +5,9 @@ tests:
     input_series:
       - {series: 'pulse_operator_leader', values: 1x40 0x20}
       - {series: 'pulse_subscription_backlog_problem{subscription="old", reason="NearExpiry"}', values: 1x2 stale}
-      - {series: 'pulse_subscription_backlog_problem{subscription="behind", reason="Lagging"}', values: 1x60}
-      - {series: 'pulse_subscription_condition{subscription="behind", type="BacklogHealthy"}', values: 0x10 1x50}
-      - {series: 'pulse_subscription_condition{subscription="blip", type="BacklogHealthy"}', values: 1x4 0x2 1x50}
+      - {series: 'pulse_subscription_backlog_problem{subscription="behind", reason="Lagging"}', values: 1x3 stale}
+      - {series: 'pulse_subscription_backlog_problem{subscription="behind", reason="SinkUnavailable"}', values: _x4 1x6 stale}
+      - {series: 'pulse_subscription_backlog_problem{subscription="blip", reason="Lagging"}', values: _x5 1x2 stale}
       - {series: 'pulse_subscription_condition{subscription="stalled", type="Stalled"}', values: 1x35 0x25}
       - {series: 'pulse_subscription_condition{subscription="stalled", type="Ready"}', values: 0x35 1x25}
       - {series: 'pulse_subscription_condition{subscription="waiting", type="Stalled"}', values: 0x60}

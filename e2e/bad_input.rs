@@ -128,6 +128,34 @@ async fn a_malformed_signing_key_is_named_before_a_pod_starts() {
 
     env.put_secret("signing", &[("key", &format!("whsec_{}", "A".repeat(32)))]).await;
     assert_heals(&env, "orders").await;
+    env.put_secret("signing", &[("key", "a botched rotation!")]).await;
+    assert_reported(&env, "orders", "InvalidSecret", "signingSecretRef", true).await;
+}
+
+#[tokio::test]
+async fn a_uri_for_another_database_is_refused_until_it_is_put_back() {
+    let env = TestEnv::start("moved").await;
+    env.subscribe("orders", json!({})).await;
+    env.put_secret("elsewhere", &[("uri", &env.uri.replace(&env.namespace, "elsewhere"))]).await;
+    env.declare("orders", json!({"mongodb": {"secretRef": {"name": "elsewhere"}}})).await;
+    assert_reported(&env, "orders", "DatabaseChanged", &env.namespace, true).await;
+    env.declare("orders", json!({})).await;
+    assert_heals(&env, "orders").await;
+}
+
+#[tokio::test]
+async fn duplicates_that_stop_an_index_and_a_policy_that_stops_the_workers_are_named() {
+    let env = TestEnv::start("refused").await;
+    let deliveries = env.db.collection::<bson::Document>("orionjs.pulse.deliveries");
+    let twin = bson::doc! {"consumerGroup": "other", "eventId": "twin"};
+    deliveries.insert_many([&twin, &twin]).await.unwrap();
+    env.kubectl(&["create", "quota", "none", "--hard=count/deployments.apps=0"]).ok().await;
+    env.declare("orders", json!({})).await;
+    assert_reported(&env, "orders", "IndexBuildFailed", "duplicates", true).await;
+    deliveries.delete_many(twin).await.unwrap();
+    assert_reported(&env, "orders", "WorkersForbidden", "quota", false).await;
+    env.kubectl(&["delete", "quota", "none"]).ok().await;
+    assert_heals(&env, "orders").await;
 }
 
 async fn assert_reported(env: &TestEnv, name: &str, reason: &str, mentions: &str, stalls: bool) {

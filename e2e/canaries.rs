@@ -62,6 +62,15 @@ fn with_sidecar(script: &str) -> Value {
     json!({"sink": sink, "workers": {"podTemplate": {"spec": {"containers": [sidecar]}}}})
 }
 
+/// The form that docs/rollouts.md shows.
+fn as_native_sidecar(mut spec: Value) -> Value {
+    let pod = &mut spec["workers"]["podTemplate"]["spec"];
+    let probe = json!({"tcpSocket": {"port": 8000}, "periodSeconds": 1, "failureThreshold": 60});
+    let native = json!({"restartPolicy": "Always", "startupProbe": probe, "readinessProbe": null});
+    *pod = json!({"initContainers": [merged(pod["containers"][0].take(), native)]});
+    spec
+}
+
 fn answering(status: u16) -> Value {
     with_sidecar(&format!(
         r#"mkdir /tmp/cgi-bin; cd /tmp/cgi-bin
@@ -77,7 +86,7 @@ async fn bad_canaries_are_aborted_harm_nothing_and_stay_aborted() {
         json!({"spec": {"containers": [{"name": "worker", "imagePullPolicy": "Never"}]}});
     let faults = [
         ("answers-500", answering(500), "CanaryErrors", "500"),
-        ("answers-400", answering(400), "CanaryErrors", "400"),
+        ("answers-400", as_native_sidecar(answering(400)), "CanaryErrors", "400"),
         ("crashes", with_sidecar("exit 3"), "CanaryFailing", "exit code 3"),
         (
             "no-image",

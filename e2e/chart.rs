@@ -1,6 +1,8 @@
 //! The chart's own promises: what it refuses, and how little it grants.
 
-use crate::support::{Operator, TestEnv};
+use serde_json::json;
+
+use crate::support::{NEXT_IMAGE, Operator, TestEnv, condition};
 
 async fn can(env: &TestEnv, request: &str) -> bool {
     let account = format!("system:serviceaccount:{}:{}", env.operator.namespace, Operator::RELEASE);
@@ -28,6 +30,23 @@ async fn with_named_namespaces_the_operator_has_no_rights_elsewhere() {
     ] {
         assert!(!can(&env, request).await, "the operator may {request}");
     }
+}
+
+#[tokio::test]
+async fn the_chart_can_pin_the_workers_image_and_allow_a_uri_to_name_files() {
+    let env = TestEnv::without_operator("pinned").await;
+    env.operator
+        .install(&["--set", &format!("workerImage={NEXT_IMAGE},allowAmbientCredentials=true")])
+        .await;
+    env.subscribe("orders", json!({})).await;
+    assert_eq!(env.worker_pods("orders").await[0]["spec"]["containers"][0]["image"], NEXT_IMAGE);
+
+    env.put_secret("files", &[("uri", &format!("{}&tlsCAFile=/absent.pem", env.uri))]).await;
+    env.declare("files", json!({"mongodb": {"secretRef": {"name": "files"}}})).await;
+    let psub =
+        env.wait_for("files", "a problem", |it| condition(it, "Ready")["status"] == "False").await;
+    let message = condition(&psub, "Ready")["message"].as_str().unwrap();
+    assert!(message.contains("No such file"), "the operator did not try the file: {message}");
 }
 
 #[tokio::test]

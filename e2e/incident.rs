@@ -54,7 +54,7 @@ async fn an_incident_is_seen_traced_and_mended_with_these_tools_alone() {
     env.sink.wait_accepted(10..60).await;
     let listed = pulse(&["dead-letters", "list"]).json().await;
     assert_eq!(listed["deadLetters"].as_array().unwrap().len(), 2, "the outage made none");
-    let retried = pulse(&["dead-letters", "retry", "--error=422", "--yes"]).ok().await;
+    let retried = pulse(&["dead-letters", "retry", "--error=HttpStatus: 422", "--yes"]).ok().await;
     assert_eq!(retried, "Retried 2 events.\n");
     env.sink.wait_accepted(0..60).await;
     env.wait_for(NAME, "nothing owed", |psub| {

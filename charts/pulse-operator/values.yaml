@@ -25,8 +25,8 @@ watchNamespaces: []
 # the namespace kube-system. Do not change it later: it is stored as part of each owner's name.
 clusterName: ""
 
-# Lets a MongoDB URI in a Secret name a file or a cloud identity. The operator would then use its
-# own on behalf of anyone who can create a PulseSubscription.
+# Lets a MongoDB URI in a Secret name a file, a socket or the pod's OIDC identity. The operator would
+# then use its own on behalf of anyone who can create a PulseSubscription.
 allowAmbientCredentials: false
 
 crds:

@@ -77,7 +77,8 @@ impl<'a> DeadLetters<'a> {
             if ids.is_empty() {
                 return Ok(report);
             }
-            let stored: HashSet<_> = self.store.existing_events(&ids).await?.into_iter().collect();
+            let events = self.store.load_event_times(&ids).await?;
+            let stored: HashSet<_> = events.iter().map(|it| &it.position.event_id).collect();
             if !dry_run {
                 let alive =
                     round.iter().filter(|it| it.event_ids.iter().any(|id| stored.contains(id)));

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::{
     Error, Result,
-    model::{Invalid, Position, SETTLE_LAG, WorkerId},
+    model::{Invalid, Position, SETTLE_LAG, SubscriptionKey, WorkerId},
     store::{
         DeliveryStatus::{self, DeadLetter, Pending, Processing},
         Seek, Store, Subscription,
@@ -57,25 +57,14 @@ impl SeekPlan {
                 (Position::before(time), Position::before(time).time())
             }
         };
-        let mut seek = Seek { position, time, forward: false };
+        let seek = Seek { position, time, forward: false };
+        let back = whole_batches(store, key, seek.clone()).await?;
         // The cursor runs ahead of what is delivered, so it alone does not tell the direction.
-        let discovered = store.count_events_between(&key.topic, &seek.position, cursor).await?
+        let discovered = store.count_events_between(&key.topic, &back.position, cursor).await?
             + store.count_legacy_passed_by(subscription, time, false).await?;
-        let owed = store.count_doomed(key, &seek, &[Pending, Processing]).await?;
-        let forward =
-            target == SeekTarget::Latest || target != SeekTarget::Earliest && discovered <= owed;
-        seek.forward = forward;
-        // A batch is removed whole, so one that still owes earlier events takes the replay back.
-        while !seek.forward && !seek.position.is_start() {
-            let firsts = store.first_members_after(key, &seek.position).await?;
-            let events = store.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
-            let Some(first) = events.into_iter().map(|it| it.position).min() else { break };
-            let before = Position { event_id: "".into(), ..first };
-            if before >= seek.position {
-                break;
-            }
-            seek.position = before;
-        }
+        let all_owed = discovered <= store.count_owed_after(key, &back, cursor).await?;
+        let forward = target == SeekTarget::Latest || target != SeekTarget::Earliest && all_owed;
+        let seek = if forward { Seek { forward, ..seek } } else { back };
         let doomed =
             async |statuses: &[DeliveryStatus]| store.count_doomed(key, &seek, statuses).await;
         let (mut replayed, mut skipped) = (0, 0);
@@ -108,7 +97,7 @@ impl SeekPlan {
         loop {
             let mut seen =
                 store.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone()))?;
-            if recorded && seen.lease.ours && seen.seek().is_none() {
+            if recorded && seen.seek().is_none() {
                 return Ok(());
             }
             refuse_node_leader(store, &seen)?;
@@ -132,6 +121,20 @@ impl SeekPlan {
             tokio::time::sleep(POLL).await;
         }
     }
+}
+
+/// A batch is removed whole, so a replay starts at the first event of one that spans its target.
+async fn whole_batches(store: &Store, key: &SubscriptionKey, mut seek: Seek) -> Result<Seek> {
+    while !seek.position.is_start() {
+        let firsts = store.first_members_after(key, &seek.position).await?;
+        let events = store.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
+        let first = events.into_iter().map(|it| it.position).min();
+        match first.map(|first| Position { event_id: "".into(), ..first }) {
+            Some(before) if before < seek.position => seek.position = before,
+            _ => break,
+        }
+    }
+    Ok(seek)
 }
 
 /// Node would go on discovering from the cursor that it holds in memory.

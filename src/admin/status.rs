@@ -96,7 +96,10 @@ impl SubscriptionStatus {
         let states = [
             (State::MigrationRequired, store.needs_migration(subscription).await?),
             (State::Seeking, subscription.seek().is_some()),
-            (State::Paused, control.paused || reports.iter().any(|it| it.paused)),
+            (
+                State::Paused,
+                control.paused && reports.is_empty() || reports.iter().any(|it| it.paused),
+            ),
             (State::SinkUnavailable, outage.is_some()),
             (State::KeyBlocked, stable().any(|it| it.key_blocked)),
             (State::Unserved, reports.is_empty() && !lease.is_held(now) && !node_consumer_active),

@@ -29,7 +29,7 @@ enum Command {
     /// Deliver dead letters again, with their event ids and all their retries
     #[command(after_help = "Examples:
   pulse dead-letters retry billing-orders --all --dry-run
-  pulse dead-letters retry billing-orders --error 'HTTP 422' --since 2h --yes
+  pulse dead-letters retry billing-orders --error 'HttpStatus: 422' --since 2h --yes
 
 One whose event has expired is reported, and stays a dead letter. A batch is retried whole.")]
     Retry(Change),

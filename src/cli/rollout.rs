@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use kube::Api;
 use kube::api::{Patch, PatchParams};
-use kube::{Api, Client};
 use serde_json::json;
 
 use super::Failure;
@@ -11,12 +11,18 @@ use super::output::{print, printable};
 use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  pulse rollout status billing-orders -n shop --timeout 600
+  pulse rollout promote billing-orders -n shop")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
     /// The resource's namespace, if not the kubeconfig's
     #[arg(short, long, global = true)]
     namespace: Option<String>,
+    /// The kubeconfig's context, if not the current one
+    #[arg(long, global = true)]
+    context: Option<String>,
 }
 
 #[derive(Debug, clap::Subcommand)]
@@ -62,7 +68,7 @@ const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(500);
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let client = Client::try_default().await.map_err(explain)?;
+    let client = super::target::client(args.context).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let api = Api::namespaced(client, &namespace);
     let (name, annotation, allowed): (_, _, fn(&RolloutStatus) -> bool) = match args.command {

@@ -76,6 +76,17 @@ pub struct Cluster {
     stores: HashMap<Connection, crate::Result<Store>>,
 }
 
+pub async fn client(context: Option<String>) -> Result<Client, Failure> {
+    let mut config = match context {
+        Some(_) => {
+            Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?
+        }
+        None => Config::infer().await.map_err(|_| "there is no usable kubeconfig")?,
+    };
+    config.read_timeout = Some(Duration::from_secs(30));
+    Ok(config.try_into()?)
+}
+
 impl Args {
     pub async fn scope(&self) -> Result<Scope, Failure> {
         if self.name.is_none() {
@@ -135,17 +146,11 @@ impl Args {
     }
 
     pub async fn cluster(&self) -> Result<Cluster, Failure> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let config = match self.context {
-            Some(_) => Config::from_kubeconfig(&options).await.map_err(|error| error.to_string()),
-            None => Config::infer().await.map_err(|_| "there is no usable kubeconfig".into()),
-        };
-        let mut config = config.map_err(|cause| {
+        let client = client(self.context.clone()).await.map_err(|cause| {
             format!("{cause}; without a cluster, pass --mongodb-uri or set PULSE_MONGODB_URI, and name subscriptions by --group and --topic")
         })?;
-        config.read_timeout = Some(Duration::from_secs(30));
-        let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        Ok(Cluster { client: config.try_into()?, namespace, stores: HashMap::new() })
+        let namespace = self.namespace.as_deref().unwrap_or(client.default_namespace()).into();
+        Ok(Cluster { client, namespace, stores: HashMap::new() })
     }
 
     /// An explicit `--mongodb-uri` takes the Secret's place, for a database behind a port-forward.

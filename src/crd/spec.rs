@@ -98,7 +98,7 @@ pub struct PulseSubscriptionSpec {
     #[serde(default)]
     pub workers: WorkersSpec,
 
-    /// Stop claiming. Events wait, up to their time to live. Node consumers ignore it.
+    /// Stop claiming. Events wait, up to their time to live. Only this resource's own workers heed it.
     #[serde(default)]
     pub paused: bool,
     /// How a change reaches the workers.

@@ -17,6 +17,9 @@ pub struct Status {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// The database that holds the subscription.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub database: Option<String>,
     /// The version stored in MongoDB.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub config_version: Option<u64>,

@@ -101,22 +101,27 @@ impl Gateway {
 }
 
 async fn store(backend: &Backend, events: Vec<EventDocument>) -> Result<Receipt, Refusal> {
+    let ids: Vec<_> = events.iter().map(|event| event.id().clone()).collect();
+    // To call it a repeat would lose the event.
+    let refuse_reuse = async |suspects: Vec<&EventDocument>| {
+        let differing = backend.store.differing_repeats(&suspects).await.map_err(unavailable)?;
+        let Some(index) = ids.iter().position(|id| differing.contains(id)) else { return Ok(()) };
+        let detail = "its Idempotency-Key, or its source and id, came before with other data";
+        Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, detail).at("event", index + 1))
+    };
+    // First too, so that the rest of a refused batch is not stored.
+    if events.len() > 1 {
+        refuse_reuse(events.iter().collect()).await?;
+    }
     let results = backend.publisher.publish(events.clone()).await;
     let new: Result<Vec<bool>, Error> = results.and_then(|results| results.into_iter().collect());
     let repeats = events.iter().zip(new.map_err(unavailable)?).filter(|(_, new)| !new);
     let repeats: Vec<_> = repeats.map(|(event, _)| event).collect();
-    let ids: Vec<_> = events.iter().map(|event| event.id().clone()).collect();
-    if !repeats.is_empty() {
-        // To call it a repeat would lose the event.
-        let differing = backend.store.differing_repeats(&repeats).await.map_err(unavailable)?;
-        if let Some(index) = ids.iter().position(|id| differing.contains(id)) {
-            let detail = "its Idempotency-Key, or its source and id, came before with other data";
-            return Err(
-                Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, detail).at("event", index + 1)
-            );
-        }
+    let repeated = repeats.len();
+    if repeated > 0 {
+        refuse_reuse(repeats).await?;
     }
-    Ok(Receipt { ids, repeated: repeats.len() })
+    Ok(Receipt { ids, repeated })
 }
 
 /// The cause names MongoDB's hosts, so it goes to the log alone.

@@ -48,6 +48,7 @@ impl Request<'_> {
             for (name, value) in &shared {
                 event.headers.entry(name.clone()).or_insert_with(|| value.clone());
             }
+            check_size(&event.headers)?;
             if let Some(key) = key {
                 event.id = self.id_for(["key", key, &index.to_string()]);
             }
@@ -69,12 +70,6 @@ impl Request<'_> {
             if let Some(value) = self.headers.get(name) {
                 shared.insert(name.into(), text(value)?.into());
             }
-        }
-        // Each event of a batch gets a copy.
-        let size: usize = shared.iter().map(|(name, value)| name.len() + value.len()).sum();
-        if size > MOST_HEADER_BYTES {
-            let detail = format!("the events' headers are over {MOST_HEADER_BYTES} bytes");
-            return Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, detail));
         }
         Ok(shared)
     }
@@ -174,6 +169,18 @@ fn is_json(media_type: &str) -> bool {
 fn not_json(field: &str) -> Refusal {
     let detail = format!("an event's data is JSON; set {field} to application/json");
     Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail)
+}
+
+/// They are sent on as HTTP headers, of which servers take 8 KiB or so.
+fn check_size(headers: &Headers) -> Result<(), Refusal> {
+    let size: usize = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let detail =
+        format_args!("an event's headers and attributes may take {MOST_HEADER_BYTES} bytes");
+    if size > MOST_HEADER_BYTES {
+        Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, detail))
+    } else {
+        Ok(())
+    }
 }
 
 fn check_count(events: usize) -> Result<(), Refusal> {

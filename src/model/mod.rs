@@ -23,6 +23,7 @@ pub use retry::RetryPolicy;
 pub use settings::{DeclaredSettings, DeliveryMode, MAX_BATCH_SIZE, OffsetReset, Settings};
 #[cfg(test)]
 pub(crate) use testing::{damaged, seeded};
+pub(crate) use verdict::truncate;
 pub use verdict::{Failure, FailureCode, Verdict};
 pub use version::{Difference, VersionDecision, decide_version};
 

@@ -59,9 +59,6 @@ pub struct Failure {
     pub code: FailureCode,
     pub name: String,
     pub message: String,
-    /// Only Node handlers record one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stack: Option<String>,
 }
 
 impl Failure {
@@ -71,7 +68,6 @@ impl Failure {
             code: FailureCode::HandlerError,
             name: truncate(name, 256),
             message: truncate(message.as_ref(), 2048),
-            stack: None,
         }
     }
 
@@ -99,7 +95,7 @@ impl std::fmt::Display for Failure {
 }
 
 /// Counts UTF-16 units, as Node does.
-fn truncate(text: &str, limit: usize) -> String {
+pub(crate) fn truncate(text: &str, limit: usize) -> String {
     let mut units = 0;
     let fits = |character: &char| {
         units += character.len_utf16();

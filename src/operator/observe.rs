@@ -43,7 +43,18 @@ impl Pass<'_> {
             .secrets
             .read(&self.context.cluster, self.resource, vec![&mongodb.uri.name])
             .await?;
-        Ok(self.context.databases.get(secrets.connection(&mongodb).map_err(missing_key)?))
+        let connection = secrets.connection(&mongodb).map_err(missing_key)?;
+        // A position means nothing in another database, so going on there would skip events.
+        if let Some(known) = self.resource.status.as_ref().and_then(|it| it.database.as_ref())
+            && connection.database_name().is_ok_and(|name| name != *known)
+        {
+            let message = format!(
+                "The subscription is in the database {known}, and the URI now names another. \
+                 Name {known} again, or delete this resource and make it anew"
+            );
+            return Err(Problem::stalled("DatabaseChanged", message));
+        }
+        Ok(self.context.databases.get(connection))
     }
 
     pub async fn observe_database(
@@ -58,10 +69,11 @@ impl Pass<'_> {
         let read = |store: Store| async move {
             let stored = store.subscription(&key).await?;
             let unsupported = store.check_support(&wanted.resolve(None)).err();
-            Ok((stored, unsupported))
+            Ok((store.database_name().to_owned(), stored, unsupported))
         };
-        let (stored, unsupported) = database.call(read).await?;
+        let (name, stored, unsupported) = database.call(read).await?;
         let mut seen = plan::Database {
+            name,
             document: None,
             indexes: Indexes::Building(Vec::new()),
             backlog: Err("It is counted once the indexes are usable".into()),
@@ -199,7 +211,7 @@ impl Pass<'_> {
     }
 
     /// A pod whose Secret is missing or unusable would say so only in its Events or its log.
-    pub async fn check_sink_secrets(&self) -> Result<(), Problem> {
+    pub async fn check_sink_secrets(&mut self) -> Result<(), Problem> {
         let config = self.resource.spec.worker_config(None, false);
         let Some(sink) = &config.sink else { return Ok(()) };
         if sink.headers.is_empty() && sink.signing_secret.is_none() && sink.tls_secret.is_none() {
@@ -209,15 +221,15 @@ impl Pass<'_> {
         let secrets =
             self.context.secrets.read(&self.context.cluster, self.resource, names).await?;
         let options = secrets.sink(sink, config.batch).map_err(missing_key)?;
-        // Loading certificates takes a while, and ready workers show that the values are good.
-        if self.is_settled()
-            && self.resource.status.as_ref().is_some_and(|status| status.is("Ready"))
-        {
+        // Loading certificates takes a while.
+        if self.memory.usable_sink.as_ref() == Some(&options) {
             return Ok(());
         }
         let unusable =
             |invalid| Problem::stalled("InvalidSecret", format!("spec.{invalid}. Mend the Secret"));
-        HttpSink::new(&options).map(drop).map_err(unusable)
+        HttpSink::new(&options).map_err(unusable)?;
+        self.memory.usable_sink = Some(options);
+        Ok(())
     }
 }
 

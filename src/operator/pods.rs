@@ -17,6 +17,8 @@ pub const REVISION: &str = "pulse-operator.dev/revision";
 const NON_ROOT: u32 = 65532;
 /// Time to write the outcomes of the last calls, after those have ended.
 const SHUTDOWN_MARGIN_SECONDS: u64 = 15;
+/// A handler built on the library has no time-out. A pod that is done sooner exits sooner.
+const OWN_HANDLER_SECONDS: u64 = 285;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Track {
@@ -76,7 +78,8 @@ pub fn digest(mut value: Value) -> String {
 }
 
 pub fn grace_seconds(resource: &PulseSubscription) -> u64 {
-    resource.spec.sink.as_ref().map_or(0, |sink| sink.timeout_ms.div_ceil(1000))
+    let own_handler = resource.spec.workers.image.as_ref().map_or(0, |_| OWN_HANDLER_SECONDS);
+    resource.spec.sink.as_ref().map_or(own_handler, |sink| sink.timeout_ms.div_ceil(1000))
         + SHUTDOWN_MARGIN_SECONDS
 }
 

@@ -35,6 +35,7 @@ pub struct Memory {
     pub backlog: Option<(Instant, Result<plan::Backlog, String>)>,
     /// The generation that was last validated, with the verdict and its revision.
     pub declared: Option<Arc<Declared>>,
+    pub usable_sink: Option<crate::sink::SinkOptions>,
     pub deletion_failing_since: Option<Instant>,
 }
 

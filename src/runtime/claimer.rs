@@ -15,12 +15,15 @@ use crate::store::{OpenDelivery, Pick, Result, Subscription};
 
 /// While discovery keeps this worker busy, pending deliveries get a turn this often.
 const WAIT_WHILE_FED: Duration = Duration::from_millis(500);
-/// The leader hears of nearly all work from its own tasks, so it polls this much less.
-pub(super) const LEADER_POLL_FACTOR: u32 = 10;
 /// Short enough that a canary reaches what is reserved for it.
 const CANARY_POLL: Duration = Duration::from_millis(200);
 /// After a collision, workers choose among up to this many times more candidates.
 const WIDEST_SPREAD: usize = 8;
+
+/// The leader hears of nearly all work from its own tasks, so it polls less.
+pub(super) fn leaders_poll(poll: Duration) -> Duration {
+    (poll * 10).min(Duration::from_secs(5)).max(poll)
+}
 
 enum Next {
     Now,
@@ -71,7 +74,7 @@ impl Claimer {
                 sleep(self.pacer.wait(poll.min(CANARY_POLL))).await
             }
             Next::Poll if shared.flags.leading.get() => {
-                shared.claimer.wait(poll * LEADER_POLL_FACTOR).await;
+                shared.claimer.wait(leaders_poll(poll)).await;
             }
             Next::Poll => shared.claimer.wait(self.pacer.wait(poll)).await,
         }

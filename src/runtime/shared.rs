@@ -89,8 +89,10 @@ impl Shared {
         self.subscription.lock().clone()
     }
 
+    /// The stored flag outlives its resource, so only the operator's own workers heed it.
     pub fn paused(&self) -> bool {
-        self.options.paused || self.subscription.lock().control.paused
+        self.options.paused
+            || self.options.declared.is_none() && self.subscription.lock().control.paused
     }
 
     pub fn may_claim(&self) -> bool {

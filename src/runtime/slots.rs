@@ -24,14 +24,13 @@ const MOST_UNRECORDED: isize = 2048;
 #[derive(Clone)]
 pub struct Pool {
     calls: Arc<Semaphore>,
-    pub(super) cleanup: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Pool {
     /// `worker_count` caps the calls in flight over all subscriptions.
     pub fn new(worker_count: Option<std::num::NonZeroU32>) -> Self {
         let calls = worker_count.map_or(Semaphore::MAX_PERMITS, |count| count.get() as usize);
-        Self { calls: Arc::new(Semaphore::new(calls)), cleanup: Arc::default() }
+        Self { calls: Arc::new(Semaphore::new(calls)) }
     }
 }
 

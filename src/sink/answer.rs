@@ -12,7 +12,7 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 const BODY_LIMIT: usize = 64 * 1024;
 const BODY_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) async fn judge(answer: reqwest::Result<Response>) -> Verdict {
+pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[String]) -> Verdict {
     let mut response = match answer {
         Ok(response) => response,
         Err(error) => {
@@ -42,7 +42,9 @@ pub(super) async fn judge(answer: reqwest::Result<Response>) -> Verdict {
     if status.is_success() {
         return Verdict::Success;
     }
-    let message = format!("{status} {}", String::from_utf8_lossy(&body).trim());
+    let mask = |text: String, credential: &String| text.replace(credential, "***");
+    let body = credentials.iter().fold(String::from_utf8_lossy(&body).into_owned(), mask);
+    let message = format!("{status} {}", body.trim());
     let failure = Failure::new("HttpStatus", message.trim_end());
     if matches!(status.as_u16(), 400 | 413 | 415 | 422) {
         return Verdict::Reject(failure);

@@ -30,6 +30,8 @@ pub struct SinkOptions {
     /// Send arrays.
     pub batch: bool,
     pub headers: Vec<(String, String)>,
+    /// Masked where an answer repeats them, since its body is stored, logged and shown in statuses.
+    pub credentials: Vec<String>,
     /// Standard Webhooks keys (`whsec_…`), separated by white space.
     pub signing_keys: Option<String>,
     /// A CA here is the only one trusted.
@@ -45,6 +47,7 @@ impl SinkOptions {
             envelope: None,
             batch: false,
             headers: Vec::new(),
+            credentials: Vec::new(),
             signing_keys: None,
             tls: None,
         }
@@ -56,6 +59,7 @@ pub struct HttpSink {
     url: Url,
     encoder: format::Encoder,
     headers: HeaderMap,
+    credentials: Vec<String>,
     signer: Option<Signer>,
 }
 
@@ -69,6 +73,7 @@ impl HttpSink {
             url,
             encoder: format::Encoder { format, envelope, batch },
             headers: headers.collect::<Result<_, _>>()?,
+            credentials: options.credentials.clone(),
             signer: options.signing_keys.as_deref().map(Signer::new).transpose()?,
         })
     }
@@ -83,7 +88,7 @@ impl HttpSink {
             signer.sign(call, jiff::Timestamp::now().as_second(), &body, &mut headers);
         }
         let request = self.client.post(self.url.clone()).headers(headers).body(body);
-        answer::judge(request.send().await).await
+        answer::judge(request.send().await, &self.credentials).await
     }
 }
 

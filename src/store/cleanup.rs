@@ -26,6 +26,7 @@ impl Store {
         settled: &Position,
         require_expiry: bool,
     ) -> Result<Option<Position>> {
+        let _turn = self.cleanup_turn.lock().await;
         let successes = |through| {
             let range = DELIVERY_POSITION.between(after, Some(through));
             merged(by_key(key), merged(doc! {"status": Success}, range))

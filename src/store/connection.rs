@@ -182,6 +182,7 @@ impl Store {
             subscriptions: collection("subscriptions"),
             deliveries: collection("deliveries"),
             workers: collection("workers"),
+            cleanup_turn: Default::default(),
             supports_transactions: hello.contains_key("setName")
                 || hello.get_str("msg").is_ok_and(|role| role == "isdbgrid"),
             client,

@@ -10,7 +10,7 @@ use super::{
     deliveries::{DELIVERY_POSITION, by_events, event_id_of},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     outcomes::EXPIRY_HELD,
-    query::{Keys, any_of, by_key, collect, count_in, field, merged, statement, text},
+    query::{Keys, by_key, collect, count_in, field, merged, statement, text},
 };
 use crate::model::{EventId, Position, SubscriptionKey, new_uuid};
 
@@ -170,13 +170,6 @@ impl Store {
     ) -> Result<Option<EventId>> {
         let find = self.deliveries.find(merged(by_key(key), doc! {"_id": id})).hint(BY_ID.hint());
         Ok(collect(find.projection(doc! {"eventId": 1}).await?, event_id_of).await?.pop())
-    }
-
-    /// Those of the events that are still stored, read from the `_id` index alone.
-    pub(crate) async fn existing_events(&self, ids: &[&EventId]) -> Result<Vec<EventId>> {
-        let find = self.events.find(doc! {"_id": any_of(ids.iter().copied())}).hint(BY_ID.hint());
-        let cursor = find.projection(doc! {"_id": 1}).batch_size(ids.len() as u32 + 1).await?;
-        collect(cursor, |event| event.get_str("_id").ok().map(Into::into)).await
     }
 
     /// Queues dead letters again as untried, keeping their attempts. Uses the unique index.

@@ -1,9 +1,10 @@
 //! The delivery document, and how discovery writes it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bson::{
-    Bson, DateTime, Document, RawArrayBuf, RawDocument, RawDocumentBuf, doc, raw::cstr, rawdoc,
+    Bson, DateTime, Document, RawArrayBuf, RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr,
+    rawdoc,
 };
 use futures::FutureExt;
 use mongodb::{
@@ -239,6 +240,7 @@ impl Store {
     }
 
     /// Which of these events, given in order, have no delivery of their own and are in no batch.
+    /// An ended delivery of an expired event with the same id is deleted, to make way.
     /// Uses the unique index, then the index of batches.
     pub(crate) async fn without_delivery(
         &self,
@@ -253,10 +255,17 @@ impl Store {
             .deliveries
             .find(by_events(key, &missing))
             .hint(DELIVERIES_BY_EVENT.hint())
-            .projection(doc! {"_id": 0, "eventId": 1})
+            .projection(doc! {"_id": 0, "eventId": 1, "eventSequence": 1})
             .batch_size(events.len() as u32 + 1);
-        for id in collect(own.await?, event_id_of).await? {
-            missing.remove(&id);
+        let stamps: HashMap<_, _> = events.iter().map(|it| (&it.event_id, it.sequence)).collect();
+        let read =
+            |it: &RawDocument| Some((event_id_of(it)?, it.get_timestamp("eventSequence").ok()));
+        for (id, sequence) in collect(own.await?, read).await? {
+            let earlier = sequence.filter(|sequence| Some(sequence) < stamps.get(&id));
+            match earlier {
+                Some(sequence) if self.delete_ended(key, &id, sequence).await? => {}
+                _ => drop(missing.remove(&id)),
+            }
         }
         let Some(first) = events.iter().find(|it| missing.contains(&it.event_id)) else {
             return Ok(missing);
@@ -278,6 +287,26 @@ impl Store {
             }
         }
         Ok(missing)
+    }
+
+    async fn delete_ended(
+        &self,
+        key: &SubscriptionKey,
+        id: &EventId,
+        sequence: Timestamp,
+    ) -> Result<bool> {
+        let ended = [DeliveryStatus::Success, DeliveryStatus::DeadLetter];
+        let filter = merged(
+            by_events(key, [id]),
+            doc! {"eventSequence": sequence, "status": {"$in": ended.as_slice()}},
+        );
+        Ok(self
+            .deliveries
+            .delete_many(filter)
+            .hint(DELIVERIES_BY_EVENT.hint())
+            .await?
+            .deleted_count
+            > 0)
     }
 }
 

@@ -9,7 +9,7 @@ use mongodb::{Cursor, options::ReadConcern};
 use super::{
     Result, Store,
     indexes::{BY_ID, EVENTS_BY_POSITION},
-    query::{PositionFields, collect, event_id, field, merged, text},
+    query::{PositionFields, collect, count_in, event_id, field, merged, text},
 };
 use crate::model::{Event, EventId, HeadKey, OrderingKey, Position};
 
@@ -166,11 +166,15 @@ impl Store {
         read_within(self.find_events_by_id(ids).await?, budget).await
     }
 
-    /// When each of these events was made and expires, without its data.
+    /// When each of these events was made and expires, and its size, without its data.
     pub(crate) async fn load_event_times(&self, ids: &[&EventId]) -> Result<Vec<StoredEvent>> {
-        let times = doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1};
+        let times =
+            doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1, "size": {"$bsonSize": "$$ROOT"}};
         collect(self.find_events_by_id(ids).projection(times).await?, |document| {
-            Some(StoredEvent::decode(document))
+            Some(StoredEvent {
+                size: count_in(document, "size") as usize,
+                ..StoredEvent::decode(document)
+            })
         })
         .await
     }

@@ -66,6 +66,8 @@ pub struct Store {
     workers: Collection<Document>,
     clock: Arc<clock::ServerClock>,
     supports_transactions: bool,
+    /// Subscriptions take turns at cleanup, a batch each.
+    cleanup_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {

@@ -1,6 +1,9 @@
 //! Pieces that the queries share.
 
-use bson::{Bson, Document, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, doc, rawdoc};
+use bson::{
+    Bson, Document, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, doc, oid::ObjectId,
+    rawdoc,
+};
 use mongodb::{Collection, Cursor, options::Hint};
 
 use super::{Error, Result, Store, error::DUPLICATE_KEY};
@@ -49,6 +52,8 @@ impl PositionFields {
             range.insert("$lte", through.sequence);
             ties.push(doc! {"$or": [
                 {sequence: {"$lt": through.sequence}}, {id: {"$lte": &through.event_id}},
+                // A string never compares with the id that a driver gives to an event without one.
+                {id: {"$gte": ObjectId::from_bytes([0; 12])}},
             ]});
         }
         doc! {sequence: range, "$and": ties}
@@ -129,14 +134,18 @@ impl Store {
     /// matched. The driver's own bulk write needs MongoDB 8.0. One that breaks a unique index
     /// counts as no match.
     pub(super) async fn update_deliveries(&self, statements: Vec<Document>) -> Result<u64> {
-        // With an error of 2,048 characters twice in each, these stay below 16 MB.
-        const STATEMENTS_PER_COMMAND: usize = 1000;
-        let mut matched = 0;
-        for statements in statements.chunks(STATEMENTS_PER_COMMAND) {
-            let updates = statements.iter().map(RawDocumentBuf::try_from);
+        // No statement is this large, so a command stays below 16 MB.
+        const COMMAND_BYTES: usize = 4 << 20;
+        let (mut statements, mut matched) = (statements.iter().peekable(), 0);
+        while statements.peek().is_some() {
+            let mut updates = RawArrayBuf::new();
+            while let Some(next) = statements.next_if(|_| updates.as_bytes().len() < COMMAND_BYTES)
+            {
+                updates.push(RawDocumentBuf::try_from(next)?);
+            }
             let command = rawdoc! {
                 "update": self.deliveries.name(),
-                "updates": updates.collect::<Result<RawArrayBuf, _>>()?,
+                "updates": updates,
                 "ordered": false,
                 "writeConcern": {"w": "majority"},
             };

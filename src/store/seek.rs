@@ -7,7 +7,7 @@
 use bson::{DateTime, Document, doc};
 
 use super::{
-    DeliveryStatus::{self, DeadLetter, Pending, Processing},
+    DeliveryStatus::{self, Pending, Processing},
     Result, Store, Subscription,
     deliveries::{DELIVERY_POSITION, by_events, event_id_of},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
@@ -198,6 +198,19 @@ impl Store {
         Ok(events)
     }
 
+    /// How many events that a replay would remove are still owed, as far as `cursor`.
+    pub(crate) async fn count_owed_after(
+        &self,
+        key: &SubscriptionKey,
+        replay: &Seek,
+        cursor: &Position,
+    ) -> Result<u64> {
+        let [sequenced, legacy] = replay.doomed(key, &[Pending, Processing]);
+        let bounded = merged(sequenced, DELIVERY_POSITION.between(&replay.position, Some(cursor)));
+        Ok(self.count_held_events(bounded, DELIVERIES_BY_STATUS).await?
+            + self.count_held_events(legacy, DELIVERIES_BY_STATUS).await?)
+    }
+
     /// Uses the position index.
     pub(crate) async fn count_events_between(
         &self,
@@ -210,18 +223,16 @@ impl Store {
             .await
     }
 
-    /// The first events of the earliest batches after a position that have not succeeded. Uses
-    /// the status index.
+    /// The first events of the earliest batches after a position. Uses the status index.
     pub(crate) async fn first_members_after(
         &self,
         key: &SubscriptionKey,
         after: &Position,
     ) -> Result<Vec<EventId>> {
-        let unfinished =
-            merged(by_key(key), doc! {"status": {"$in": [Pending, Processing, DeadLetter]}});
+        let all = merged(by_key(key), doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}});
         let find = self
             .deliveries
-            .find(merged(unfinished, DELIVERY_POSITION.between(after, None)))
+            .find(merged(all, DELIVERY_POSITION.between(after, None)))
             .hint(DELIVERIES_BY_STATUS.hint())
             .sort(DELIVERY_POSITION.ascending())
             .projection(doc! {"eventId": 1, "eventIds": {"$slice": 1}})

@@ -122,7 +122,10 @@ fn decode_settings(document: &RawDocument) -> Result<Settings> {
         retry_delay_ms: number("retryDelayMs")?,
         retry_backoff_multiplier: number("retryBackoffMultiplier")?,
         ordered: document.get_bool("ordered").ok(),
-        ordering_key: word("orderingKey").map(|key| key.parse()).transpose()?,
+        ordering_key: word("orderingKey")
+            .map(|key| key.parse())
+            .transpose()
+            .map_err(|_| unreadable("orderingKey"))?,
         batch_size: batch.then_some(number("batchSize")?.unwrap_or(1.0).max(1.0) as u32),
     };
     Ok(stored.resolve(None))

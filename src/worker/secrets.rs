@@ -66,6 +66,15 @@ impl Secrets {
             HeaderSource::Value(value) => Ok((name.clone(), value.clone())),
             HeaderSource::Secret(secret) => Ok((name.clone(), self.text("sink.headers", secret)?)),
         };
+        let headers: Vec<_> = sink.headers.iter().map(header).collect::<Result<_, Invalid>>()?;
+        // The last word, which follows a scheme such as Bearer.
+        let credentials =
+            sink.headers.iter().zip(&headers).filter_map(|((_, source), (_, value))| {
+                value
+                    .split_whitespace()
+                    .last()
+                    .filter(|_| matches!(source, HeaderSource::Secret(_)))
+            });
         let signing = sink.signing_secret.as_ref().map(|it| self.text("sink.signingSecretRef", it));
         let tls = sink.tls_secret.as_ref().map(|name| self.tls("sink.tlsSecretRef", name));
         Ok(SinkOptions {
@@ -74,7 +83,8 @@ impl Secrets {
             format: sink.format,
             envelope: sink.envelope,
             batch,
-            headers: sink.headers.iter().map(header).collect::<Result<_, Invalid>>()?,
+            credentials: credentials.map(Into::into).collect(),
+            headers,
             signing_keys: signing.transpose()?,
             tls: tls.transpose()?,
         })

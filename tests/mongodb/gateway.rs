@@ -135,7 +135,7 @@ async fn a_repeat_stores_nothing_and_a_reused_key_is_refused() {
         keyed(TOPIC, SHOP, "1\n 2\n").await,
         (200, json!({"ids": racing[0].1["ids"], "repeated": 2}))
     );
-    let (status, problem) = keyed(TOPIC, SHOP, "1\n3").await;
+    let (status, problem) = keyed(TOPIC, SHOP, "1\n3\n4").await;
     assert!(
         status == 422 && problem["detail"].as_str().unwrap().starts_with("event 2"),
         "{problem}"
@@ -177,6 +177,7 @@ async fn each_bad_request_is_refused_by_name_and_stores_nothing() {
         (gateway.post("application/jsonl", "1\n\n{\n2"), 400, "line 3"),
         (gateway.post("text/plain", "1"), 415, "Content-Type"),
         (structured(cloud_event("", json!(1))), 400, "its id"),
+        (structured(cloud_event(&"a".repeat(5000), json!(1))), 413, "attributes"),
         (structured(json!({"id": "a"})), 400, "specversion"),
         (structured(in_base64), 415, "JSON"),
         (

@@ -173,6 +173,28 @@ async fn odd_names_and_every_bson_type_reach_the_sink_as_text() {
     }
 }
 
+#[tokio::test]
+async fn a_credential_that_a_sink_repeats_is_neither_stored_nor_logged() {
+    let echo = async |it: Request| {
+        (StatusCode::BAD_REQUEST, format!("{:?} is unknown", it.header("authorization")))
+    };
+    let (db, sink) = (TestDb::new().await, Sink::start(echo).await);
+    let headers = json!([{"name": "Authorization", "secretRef": {"name": "sink", "key": "token"}}]);
+    let manifest = db.manifest(json!({"sink": {"url": sink.url(), "headers": headers}}));
+    let worker = WorkerProcess::start(
+        &[manifest],
+        &[("mongodb/uri", &db.uri), ("sink/token", "Bearer hunter2")],
+        |_| {},
+    );
+    let id = db.publish(0..1).await.remove(0);
+    db.wait_status("v2-error", 1).await;
+    assert_eq!(
+        error_field(&db.delivery(&id).await, "message"),
+        r#"400 Bad Request "Bearer ***" is unknown"#
+    );
+    assert!(worker.log().contains("is unknown") && !worker.log().contains("hunter2"));
+}
+
 fn make_certificates(dir: &Path) {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
     let signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";

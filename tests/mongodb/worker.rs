@@ -103,3 +103,36 @@ async fn a_broken_subscription_holds_up_no_other_and_heals_when_mended() {
     worker.wait_ready().await;
     assert_eq!(sink.wait_requests(2).await[1].header("pulse-consumer-group"), "mail");
 }
+
+#[tokio::test]
+async fn the_worker_count_caps_the_calls_of_all_subscriptions() {
+    let (db, calls) = (TestDb::new().await, std::sync::Arc::new(tokio::sync::Semaphore::new(2)));
+    let within_the_cap = move |_| {
+        let permit = calls.clone().try_acquire_owned();
+        async move {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+            permit.map(drop).map_err(|_| axum::http::StatusCode::BAD_REQUEST)
+        }
+    };
+    let sink = Sink::start(within_the_cap).await;
+    db.publish(0..20).await;
+    let manifests = ["a", "b"]
+        .map(|group| db.manifest(json!({"consumerGroup": group, "sink": {"url": sink.url()}})));
+    let _worker = WorkerProcess::start(&manifests, &[("mongodb/uri", &db.uri)], |command| {
+        command.arg("--worker-count=2");
+    });
+    db.wait_status("v2-success", 40).await;
+    assert_eq!(sink.requests().len(), 40);
+}
+
+#[tokio::test]
+async fn it_prints_its_resource_definition_and_its_completions() {
+    let db = TestDb::new().await;
+    let printed =
+        async |args| String::from_utf8(db.command(args).output().await.unwrap().stdout).unwrap();
+    assert_eq!(
+        printed(&["crd"]).await.trim_end(),
+        include_str!("../../crds/pulsesubscriptions.yaml").trim_end()
+    );
+    assert!(printed(&["completions", "bash"]).await.contains("dead-letters"));
+}

@@ -9,7 +9,7 @@ groups:
           description: Run `pulse status {{ $labels.subscription }} -n {{ $labels.subscription_namespace }}`.
       - alert: PulseBacklogUnhealthy
         # Without the reason, so that a change of reason does not restart the wait.
-        expr: pulse_subscription_condition{type="BacklogHealthy"} == 0
+        expr: max without (reason) (pulse_subscription_backlog_problem)
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.consumer_group }} has given up on events of {{ $labels.topic }}."
-          description: Run `pulse dead-letters list`.
+          description: Find its name with `kubectl get psub -n {{ $labels.namespace }}`, and run `pulse dead-letters list NAME -n {{ $labels.namespace }}`.
       - alert: PulseSubscriptionStalled
         expr: pulse_subscription_condition{type="Stalled"} == 1
         for: 5m

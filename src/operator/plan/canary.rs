@@ -157,7 +157,11 @@ fn analyse(
             ),
         );
     }
-    if lasted && tried >= needed {
+    if (idle || lasted && tried >= needed) && tally.successes == 0 && tried > 0 {
+        let message =
+            "Every call of the canary has failed, as have the stable pods'. Mend the sink";
+        Verdict::Blocked("CanaryUnproven", message.into())
+    } else if lasted && tried >= needed {
         Verdict::Promote(format!("it delivered {} of {tried}", tally.successes))
     } else if idle {
         Verdict::Promote(format!(

@@ -152,6 +152,7 @@ fn manage(
     plan: &mut Plan,
 ) -> Option<Problem> {
     let status = &mut plan.status;
+    status.database = Some(database.name.clone());
     status.config_version = Some(document.version);
     status.settings = Some(document.settings.clone());
     status.position = Some(

@@ -101,6 +101,7 @@ pub struct Trouble {
 
 #[derive(Clone, Debug)]
 pub struct Database {
+    pub name: String,
     pub document: Option<Document>,
     pub indexes: Indexes,
     /// The error says why it could not be counted.

@@ -209,11 +209,12 @@ impl Discovery {
                 late: false,
                 cursor: &last,
             };
-            let Some(pending) = self.materializer.write(order).await? else {
+            let Some(written) = self.materializer.write(order).await? else {
                 return Ok(Next::At(read + ERROR_PAUSE));
             };
-            self.look_ahead.added(pending);
-            self.span.advance(last, Some(digest), read);
+            self.look_ahead.added(written.pending);
+            // With no digest, the sweep looks at each delivery.
+            self.span.advance(last, (!written.collided).then_some(digest), read);
             self.pacer.found(count);
         }
         Ok(Next::At(if more { read } else { self.next_poll() }))

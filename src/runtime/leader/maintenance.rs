@@ -89,8 +89,6 @@ async fn clean_once(term: &Term) -> Result<()> {
     let (settled, retention) = (&subscription.settled, options.tuning.history_retention);
     let mut after = Some(Position::start());
     while let Some(from) = after.filter(|_| term.is_certain() && !term.ended.is_cancelled()) {
-        // Subscriptions take turns, a batch each.
-        let _turn = options.pool.cleanup.lock().await;
         after = store.delete_successes(key, &from, settled, retention.is_some()).await?;
     }
     match retention {

@@ -8,7 +8,9 @@ use super::Term;
 use crate::{
     model::Position,
     runtime::claim::{Claim, by_id},
-    store::{Fence, NewDelivery, OpenDelivery, Result, StoredEvent, Subscription},
+    store::{
+        Fence, NewDelivery, OpenDelivery, READ_BUDGET_BYTES, Result, StoredEvent, Subscription,
+    },
 };
 
 /// For this long a reserved delivery is due for a canary alone.
@@ -34,13 +36,32 @@ pub(super) struct Order<'a> {
     pub cursor: &'a Position,
 }
 
+pub(super) struct Written {
+    pub pending: usize,
+    /// Some ids had a delivery already, which may have been an earlier event's.
+    pub collided: bool,
+}
+
+/// Runs of at most `most` events, each ending where a read's budget of bytes would.
+fn batches(mut events: &[StoredEvent], most: usize) -> impl Iterator<Item = &[StoredEvent]> {
+    std::iter::from_fn(move || {
+        let mut bytes = 0;
+        let fits = |event: &&StoredEvent| {
+            bytes += event.size;
+            bytes - event.size < READ_BUDGET_BYTES
+        };
+        let count = events.iter().take(most).take_while(fits).count();
+        events.split_off(..count).filter(|batch| !batch.is_empty())
+    })
+}
+
 impl Materializer {
     pub fn new(term: Arc<Term>) -> Self {
         Self { term, last_reserved: Instant::now(), passed_one: true }
     }
 
-    /// Returns how many deliveries were left pending, or `None` if the lease is in doubt.
-    pub async fn write(&mut self, order: Order<'_>) -> Result<Option<usize>> {
+    /// `None` if the lease is in doubt.
+    pub async fn write(&mut self, order: Order<'_>) -> Result<Option<Written>> {
         let Order { subscription, mut events, feed, late, cursor } = order;
         let term = self.term.clone();
         let (shared, settings) = (&term.shared, &subscription.settings);
@@ -56,12 +77,11 @@ impl Materializer {
             events.retain(|event| missing.contains(&event.position.event_id));
         }
         if events.is_empty() {
-            return Ok(Some(0));
+            return Ok(Some(Written { pending: 0, collided: false }));
         }
 
         let mut claim = Claim::new(shared, subscription.clone());
-        let chunks = events.chunks(batch_size.unwrap_or(1) as usize);
-        let mut deliveries: Vec<_> = chunks
+        let mut deliveries: Vec<_> = batches(&events, batch_size.unwrap_or(1) as usize)
             .filter_map(|events| NewDelivery::of(events, batch_size.is_some(), claim.lock.at))
             .collect();
         let mut events = by_id(if feed { events } else { Vec::new() });
@@ -87,6 +107,7 @@ impl Materializer {
         } else {
             store.insert_deliveries(key, &deliveries, &claim.lock).await
         };
+        let collided = matches!(written, Ok(false));
         claim.start(shared, written).await?;
         let pending = deliveries.iter().filter(|delivery| !delivery.claimed).count();
         match settings.ordering() {
@@ -94,7 +115,7 @@ impl Materializer {
             Some(_) => shared.sequencer.ring(),
             None => shared.claimer.ring(),
         }
-        Ok(Some(pending))
+        Ok(Some(Written { pending, collided }))
     }
 
     fn reserve_for_canary(&mut self, delivery: &mut OpenDelivery) -> bool {

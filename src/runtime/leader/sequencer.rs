@@ -14,7 +14,7 @@ use crate::{
     model::{EventId, HeadKey, Ordering},
     runtime::{
         claim::{EventSize, Request, claim_pending},
-        claimer::LEADER_POLL_FACTOR,
+        claimer::leaders_poll,
         pacer::Pacer,
         shared::Shared,
     },
@@ -25,6 +25,8 @@ use crate::{
 const SHORTEST_SCAN: usize = 16;
 /// Between whole scans, only the front where the last heads were is read.
 const WHOLE_SCAN_INTERVAL: Duration = Duration::from_millis(100);
+/// A scan reads past this many heads that wait for a retry. They are not in the look-ahead.
+const MOST_WAITING_HEADS: usize = 30_000;
 
 struct Sequencer {
     shared: Arc<Shared>,
@@ -32,6 +34,7 @@ struct Sequencer {
     keys: (Option<Ordering>, HashMap<EventId, HeadKey>),
     /// How many open deliveries to read, and until when.
     front: (usize, Instant),
+    waiting_heads: usize,
     pacer: Pacer,
     event_size: EventSize,
 }
@@ -40,7 +43,8 @@ pub(super) async fn run(term: Arc<Term>) {
     let shared = &term.shared;
     let (pacer, event_size) = (Pacer::new(), EventSize::new());
     let (keys, front) = (Default::default(), (0, Instant::now()));
-    let mut sequencer = Sequencer { shared: shared.clone(), keys, front, pacer, event_size };
+    let mut sequencer =
+        Sequencer { shared: shared.clone(), keys, front, waiting_heads: 0, pacer, event_size };
     let mut wait = Duration::ZERO;
     term.wait(term.legacy_queued.cancelled()).await;
     while term.wait(shared.sequencer.wait(wait)).await {
@@ -90,7 +94,7 @@ impl Sequencer {
         let (subscription, poll) = (shared.subscription(), shared.tuning().poll_interval);
         let Some(ordering) = subscription.settings.ordering() else {
             flags.key_blocked.set(false);
-            return Ok(poll * LEADER_POLL_FACTOR);
+            return Ok(leaders_poll(poll));
         };
         if self.keys.0.as_ref() != Some(&ordering) {
             store.create_indexes(IndexSet::Ordered).await?;
@@ -127,14 +131,18 @@ impl Sequencer {
             self.pacer.found(1);
         }
         Ok(match plan.reach {
-            0 => poll * LEADER_POLL_FACTOR,
+            0 => leaders_poll(poll),
             _ => self.pacer.wait(if whole { poll } else { poll.min(WHOLE_SCAN_INTERVAL) }),
         })
     }
 
     /// Also says whether the plan covers the whole look-ahead.
     async fn scan(&mut self, ordering: &Ordering) -> Result<(Plan, bool)> {
-        let most = if *ordering == Ordering::Total { SHORTEST_SCAN } else { 2 * LOOK_AHEAD };
+        let most = if *ordering == Ordering::Total {
+            SHORTEST_SCAN
+        } else {
+            2 * LOOK_AHEAD + self.waiting_heads
+        };
         let limit = if Instant::now() < self.front.1 { self.front.0.min(most) } else { most };
         let open = self.shared.store.find_earliest_open(&self.shared.key, limit).await?;
         let whole = limit == most || open.len() < limit;
@@ -146,6 +154,9 @@ impl Sequencer {
         self.learn_keys(ordering, &open).await?;
         let plan = plan(open, |id| self.keys.1.get(id).cloned().unwrap_or_else(HeadKey::total));
         self.front.0 = 2 * plan.reach + SHORTEST_SCAN;
+        let now = self.shared.store.now();
+        let waiting = plan.heads.iter().filter(|(head, _)| head.next_attempt_at > now);
+        self.waiting_heads = waiting.count().min(MOST_WAITING_HEADS);
         Ok((plan, whole))
     }
 

@@ -54,7 +54,7 @@ impl Digest {
 #[derive(Debug, Clone)]
 struct Segment {
     through: Position,
-    /// `None` for a stretch that an earlier leader wrote.
+    /// `None` where this leader did not write every delivery.
     digest: Option<Digest>,
     opened: Instant,
     /// When the cursor was known to have reached `through`.

@@ -60,8 +60,8 @@ impl Discovery {
             events.sort_by(|left, right| left.position.cmp(&right.position));
             let (subscription, cursor) = (shared.subscription(), self.span.cursor());
             let order = Order { subscription, events, feed: false, late: true, cursor };
-            let Some(pending) = self.materializer.write(order).await? else { return Ok(false) };
-            self.look_ahead.added(pending);
+            let Some(written) = self.materializer.write(order).await? else { return Ok(false) };
+            self.look_ahead.added(written.pending);
             shared.stats.late_events.inc_by(late.len() as u64);
             tracing::debug!(subscription = %key, count = late.len(), "found late events");
         }

@@ -3,7 +3,7 @@
 use bson::{Bson, DateTime, Document, doc};
 
 use crate::{
-    model::{Failure, FailureCode, Settings, new_uuid},
+    model::{Failure, FailureCode, Settings, new_uuid, truncate},
     store::{
         DeliveryStatus::{self, DeadLetter, Pending, Success},
         outcomes::{EXPIRY_HELD, LOCK_FIELDS},
@@ -34,7 +34,7 @@ fn bounded(error: &Bson) -> Bson {
     let mut error = error.as_document().cloned().unwrap_or_default();
     for (name, most) in [("name", 256), ("message", 2048), ("stack", 4096)] {
         if let Some(Bson::String(text)) = error.get_mut(name) {
-            *text = text.chars().take(most).collect();
+            *text = truncate(text, most);
         }
     }
     error.into()

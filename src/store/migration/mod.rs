@@ -130,10 +130,7 @@ impl Store {
                 BY_ID,
             ));
         }
-        // Ten attempts with a stack each make some 70 kB.
-        for statements in statements.chunks(200) {
-            self.update_deliveries(statements.to_vec()).await?;
-        }
+        self.update_deliveries(statements).await?;
         Ok(deliveries.len() as u64)
     }
 

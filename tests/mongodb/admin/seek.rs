@@ -128,3 +128,12 @@ async fn a_seek_killed_with_no_worker_is_finished_by_the_next_and_refused_under_
     .await;
     db.run(&on_pair(&["seek", "--to", "earliest", "--yes"])).await.fails("a Node consumer leads");
 }
+
+#[tokio::test]
+async fn a_retrying_batch_across_the_target_does_not_turn_a_replay_into_a_skip() {
+    let db = ten_minutes().await;
+    db.consume_all(super::batched(quick(), 7), |_| false).await;
+    let retrying = doc! {"$set": {"status": "v2-pending", "nextAttemptAt": DateTime::MAX}};
+    db.collection("deliveries").update_one(doc! {"eventId": "e6"}, retrying).await.unwrap();
+    assert_eq!(seek(&db, MINUTE_6).await, (10, 0));
+}

@@ -126,3 +126,20 @@ async fn a_live_subscription_switches_between_singles_and_batches() {
     inbox.assert_once_each(0..published);
     assert!(db.count("deliveries", doc! {"eventIds.4": {"$exists": true}}).await > 0);
 }
+
+#[tokio::test]
+async fn a_batch_of_late_events_is_bounded_in_bytes() {
+    let db = TestDb::new().await;
+    let (pulse, mut late) = (db.pulse().await, db.begin_publish(0).await);
+    pulse
+        .subscribe_batch(quick(), 100, async |_: Vec<pulse::Received<Numbered>>| Ok(()))
+        .await
+        .unwrap();
+    let large =
+        |n| pulse::NewEvent::new(TOPIC, &doc! {"n": n, "text": "x".repeat(3 << 20)}).unwrap();
+    db.publisher().await.publish_in(&mut late, (1..6).map(large)).await.unwrap();
+    db.wait_cursor(&db.publish(6..7).await[0]).await;
+    late.commit_transaction().await.unwrap();
+    db.wait_status("v2-success", 3).await;
+    assert_eq!(db.count("deliveries", doc! {"eventIds.4": {"$exists": true}}).await, 0);
+}

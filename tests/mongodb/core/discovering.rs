@@ -188,3 +188,36 @@ async fn a_change_stream_wakes_a_worker_that_would_not_poll() {
     }
     inbox.assert_once_each(0..3);
 }
+
+#[tokio::test]
+async fn an_id_that_comes_again_after_its_event_has_expired_is_delivered() {
+    for listener in [quick(), quick().at_most_once()] {
+        let (db, inbox) = (TestDb::new().await, Inbox::default());
+        let pulse = db.pulse().await;
+        let reject_first = async |it: pulse::Received<Numbered>| match it.data.n {
+            0 => Err(pulse::HandlerError::reject("no")),
+            _ => Ok(()),
+        };
+        inbox.subscribe(&pulse, listener, reject_first).await;
+        for (n, status) in [(0, "v2-error"), (1, "v2-success")] {
+            db.collection("events").delete_many(doc! {}).await.unwrap();
+            let event = pulse::NewEvent::new(TOPIC, &Numbered { n }).unwrap().id("order-7");
+            pulse.publish_event(event).await.unwrap();
+            db.wait_status(status, 1).await;
+        }
+        inbox.assert_once_each(0..2);
+    }
+}
+
+#[tokio::test]
+async fn an_event_with_an_object_id_is_delivered_in_order_too() {
+    let (db, inbox) = (TestDb::for_ordering().await, Inbox::default());
+    let pulse = db.pulse().await;
+    inbox.accept_all(&pulse, quick().ordered(true)).await;
+    let stamp = bson::Timestamp { time: 0, increment: 0 };
+    db.collection("events")
+        .insert_one(doc! {"topic": TOPIC, "sequence": stamp, "data": {"n": 0}})
+        .await
+        .unwrap();
+    inbox.wait_calls(1).await;
+}

@@ -95,13 +95,31 @@ async fn the_worker_count_is_shared_fairly_with_a_topic_that_has_a_backlog() {
 async fn a_paused_subscription_claims_nothing_until_it_is_resumed() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let pulse = db.pulse().await;
-    let subscription = inbox.accept_all(&pulse, quick()).await;
-    db.store.set_control(&db.key(), &Control { paused: true, ..Default::default() }).await.unwrap();
-    until_equal("paused", true, async || subscription.report().paused).await;
+    db.store.declare_subscription(&db.key(), &quick().settings).await.unwrap();
+    // With no settings of its own, as under the operator.
+    let (record, options) = (inbox.clone(), pulse::runtime::ConsumerOptions::default());
+    let handler = pulse::handler(None, move |event| {
+        record.record(&event);
+        std::future::ready(Ok(()))
+    });
+    let worker =
+        pulse::runtime::Consumer::start(db.store.clone(), db.key(), options, Some(handler))
+            .await
+            .unwrap();
+    let paused = Control { paused: true, ..Default::default() };
+    db.store.set_control(&db.key(), &paused).await.unwrap();
+    until_equal("paused", true, async || worker.report().paused).await;
     db.wait_cursor(&db.publish(0..5).await[4]).await;
     assert_eq!((db.backlog().await.pending, inbox.calls().len()), (5, 0));
     db.store.set_control(&db.key(), &Control::default()).await.unwrap();
     db.wait_status("v2-success", 5).await;
+
+    // A resource that is deleted while paused leaves the flag behind.
+    worker.stop().await;
+    db.store.set_control(&db.key(), &paused).await.unwrap();
+    inbox.accept_all(&pulse, quick()).await;
+    db.publish(5..6).await;
+    db.wait_status("v2-success", 6).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

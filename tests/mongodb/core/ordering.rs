@@ -168,3 +168,23 @@ async fn a_failing_key_that_fills_the_look_ahead_is_reported() {
     called.sort();
     assert_eq!(called, [0, 5]);
 }
+
+#[tokio::test]
+async fn thousands_of_keys_that_wait_for_a_retry_hold_up_no_other() {
+    let (db, inbox) = (TestDb::for_ordering().await, Inbox::default());
+    let (listener, later) = (
+        quick().ordering_key("data.n".parse().unwrap()),
+        db.store.now().saturating_add_millis(3_600_000),
+    );
+    let waiting = (1..=2100).map(|n| {
+        bson::doc! {
+            "consumerGroup": GROUP, "topic": TOPIC, "eventId": format!("e{n}"), "status": "v2-pending", "attempt": 1,
+            "eventSequence": bson::Timestamp { time: 1, increment: n }, "nextAttemptAt": later,
+        }
+    });
+    db.collection("deliveries").insert_many(waiting).await.unwrap();
+    let pulse = db.pulse().await;
+    inbox.accept_all(&pulse, listener).await;
+    db.publish(0..1).await;
+    inbox.wait_calls(1).await;
+}

@@ -156,7 +156,7 @@ impl Rollout<'_> {
     fn wants_canary(&self) -> bool {
         let spec = &self.seen.resource.spec;
         spec.rollout.strategy == Strategy::Canary
-            && spec.workers.replicas > 0
+            && (spec.workers.replicas > 0 || spec.rollout.canary.manual)
             && self.state.stable_revision.is_some()
     }
 

@@ -15,7 +15,8 @@ impl Rollout<'_> {
     }
 
     pub(super) fn try_canary(&mut self, stable: Fleet) -> Option<Work> {
-        if !self.wants_canary() {
+        // Not the replicas: an autoscaler that goes to zero must not promote it.
+        if self.seen.resource.spec.rollout.strategy != Strategy::Canary {
             return self.restart();
         }
         let figures = canary::measure(self.seen, self.database, self.state.canary.take());
@@ -35,7 +36,10 @@ impl Rollout<'_> {
                 );
             }
             Verdict::Blocked(reason, message) => (reason, message),
-            Verdict::Analysing(message) => ("Analysing", message),
+            Verdict::Analysing(message) => {
+                self.state.progressing_since = None;
+                ("Analysing", message)
+            }
             Verdict::AwaitPerson(message) => {
                 self.state.progressing_since = None;
                 ("AwaitingPromotion", message)
@@ -95,7 +99,10 @@ impl Rollout<'_> {
         }
         if failed {
             self.state.reason = FAILED.into();
-            self.state.message += ". Nothing was committed; mend the cause or revert the spec";
+            self.state.message += ". Mend the cause or revert the spec";
+            if self.pending {
+                self.state.message += "; nothing was committed";
+            }
         }
         // A first install tries one pod before the rest.
         let unproven =

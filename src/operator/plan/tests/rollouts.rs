@@ -94,6 +94,9 @@ fn a_canary_is_judged_against_the_stable_pods() {
         ((3, 0), (9, 0), 100, "Analysing"),
         ((3, 0), (9, 0), 135, "Complete"),
         ((0, 1), (9, 0), 135, "CanaryErrors"),
+        ((0, 20), (0, 3), 45, "CanaryUnproven"),
+        ((0, 20), (0, 3), 700, "ProgressDeadlineExceeded"),
+        ((20, 0), (0, 3), 45, "Complete"),
     ];
     for (canary, stable, seconds, reason) in table {
         let mut world = trying(release());
@@ -106,6 +109,27 @@ fn a_canary_is_judged_against_the_stable_pods() {
             "{canary:?} against {stable:?} after {seconds} s"
         );
     }
+}
+
+#[test]
+fn zero_replicas_are_no_way_around_a_manual_canary() {
+    let manual = with(release(), "rollout", json!({"canary": {"manual": true}}));
+    for mut world in [trying(manual.clone()), two_workers()] {
+        world.apply(with(manual.clone(), "workers", json!({"replicas": 0})));
+        world.run(700);
+        assert_eq!(
+            (world.rollout().reason.as_str(), world.document().version),
+            ("AwaitingPromotion", 0)
+        );
+    }
+}
+
+#[test]
+fn a_long_analysis_does_not_use_up_the_progress_deadline() {
+    let mut world = trying(with(release(), "rollout", json!({"canary": {"durationSeconds": 900}})));
+    world.database.load.queued_operations = Some(1000);
+    world.run(1000);
+    assert_eq!(world.rollout().reason, "DatabaseBusy");
 }
 
 #[test]
@@ -195,7 +219,7 @@ fn a_busy_database_holds_promotion_up_to_the_deadline() {
         if recovers {
             world.database.load = Load::default();
         }
-        world.run(310);
+        world.run(430);
         assert_eq!(
             world.rollout().reason,
             if recovers { "Complete" } else { "ProgressDeadlineExceeded" }

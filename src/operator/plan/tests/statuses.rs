@@ -136,3 +136,23 @@ fn a_backlog_that_cannot_be_counted_is_unknown_and_not_zero() {
     );
     assert_eq!(world.status().backlog, None);
 }
+
+#[test]
+fn only_what_a_person_must_mend_stalls_a_resource() {
+    use crate::store::Error;
+    for (error, expected) in [
+        (Error::Undecodable("maxRetries".into()), ("DocumentUnreadable", true)),
+        (Error::NoDatabase, ("InvalidConnection", true)),
+        (Error::BatchesNeedTransactions, ("InvalidSpec", true)),
+        (Error::Unauthorized("find".into()), ("Unauthorized", false)),
+        (Error::LoginRefused("no".into()), ("AuthenticationFailed", false)),
+        (Error::Unconfirmed("late".into()), ("DatabaseError", false)),
+    ] {
+        let problem = Problem::from(error);
+        assert_eq!((problem.reason, problem.stalled), expected);
+    }
+    let mut world = World::running(json!({}));
+    world.crashing.push(world.target.id.clone());
+    world.run(3);
+    assert_eq!(world.condition("Stalled"), "True/WorkersFailing");
+}

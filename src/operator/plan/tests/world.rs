@@ -42,6 +42,7 @@ impl World {
             now: Timestamp::UNIX_EPOCH + SignedDuration::from_hours(1000),
             workers: Workers::default(),
             database: Database {
+                name: "shop".into(),
                 document: None,
                 indexes,
                 backlog,
