@@ -46,7 +46,7 @@ impl Server {
         if program == "mongod" {
             fs::create_dir(dir.path().join("data")).unwrap();
             command
-                .args(["--wiredTigerCacheSizeGB", "0.5", "--dbpath"])
+                .args(["--wiredTigerCacheSizeGB", "4", "--dbpath"])
                 .arg(dir.path().join("data"));
         }
         let child = command.spawn().expect("run these through `make test-mongodb`");
