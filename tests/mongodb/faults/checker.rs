@@ -34,6 +34,8 @@ pub struct Call {
     pub began: Instant,
     /// When the sink answered with a success.
     pub accepted: Option<Instant>,
+    /// The sink was failing for every event.
+    pub in_outage: bool,
 }
 
 #[derive(Default)]
@@ -100,11 +102,15 @@ impl Evidence {
     ) -> Result<(), &'static str> {
         let calls = self.calls_of(&event.id);
         let accepted = calls.iter().position(|call| call.accepted.is_some());
+        let may_die = match event.promise {
+            Promise::AtLeastOnce => false,
+            // With one call at a time, an outage looks like poison until five events have failed.
+            Promise::Ordered => calls.last().is_some_and(|call| call.in_outage),
+            Promise::AtMostOnce => true,
+        };
         match (accepted, dead.get(event.id.as_str())) {
             (None, None) => return Err("lost"),
-            (None, Some(false)) if event.promise != Promise::AtMostOnce => {
-                return Err("a sound event died");
-            }
+            (None, Some(false)) if !may_die => return Err("a sound event died"),
             _ => {}
         }
         if event.promise == Promise::AtMostOnce && calls.len() > 1 {
@@ -178,6 +184,7 @@ fn each_invariant_can_fail() {
         attempt,
         began: at(second),
         accepted: accepted.then(|| at(second + 1)),
+        in_outage: false,
     };
     let success_at_2 = bson::doc! {
         "_id": "d", "eventId": "b", "status": "v2-success",

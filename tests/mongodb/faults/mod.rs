@@ -149,7 +149,12 @@ async fn with_the_sweep_off_the_checker_reports_the_skipped_event() {
     }
     pulse.close().await;
 
-    let call = Call { attempt: 1, began: Instant::now(), accepted: Some(Instant::now()) };
+    let call = Call {
+        attempt: 1,
+        began: Instant::now(),
+        accepted: Some(Instant::now()),
+        in_outage: false,
+    };
     let published = |n: u32| Published {
         id: n.to_string(),
         promise: Promise::AtLeastOnce,

@@ -137,7 +137,14 @@ async fn commit_late(pulse: &Pulse, events: &[NewEvent], delay: Duration) -> pul
     session.start_transaction().write_concern(mongodb::options::WriteConcern::majority()).await?;
     pulse.publish_in(&mut session, events.to_vec()).await?;
     tokio::time::sleep(delay).await;
-    Ok(session.commit_transaction().await?)
+    // Left open, it would block these ids for a minute.
+    loop {
+        match session.commit_transaction().await {
+            Err(error)
+                if error.contains_label(mongodb::error::UNKNOWN_TRANSACTION_COMMIT_RESULT) => {}
+            answer => return Ok(answer?),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -167,15 +174,21 @@ impl Receiver {
             b'[' => serde_json::from_slice(&request.body).unwrap(),
             _ => vec![serde_json::from_slice(&request.body).unwrap()],
         };
+        let fault = *self.fault.lock();
+        let in_outage = matches!(fault, Some(SinkFault::Resets | SinkFault::Hangs));
         let note = |calls: &mut HashMap<String, Vec<Call>>, event: &Event| {
             let calls = calls.entry(event.id.clone()).or_default();
-            calls.push(Call { attempt: event.attempt, began: Instant::now(), accepted: None });
+            calls.push(Call {
+                attempt: event.attempt,
+                began: Instant::now(),
+                accepted: None,
+                in_outage,
+            });
             calls.len() - 1
         };
         let places: Vec<_> =
             events.iter().map(|it| note(&mut self.evidence.lock().calls, it)).collect();
 
-        let fault = *self.fault.lock();
         match fault {
             Some(SinkFault::Slow) => tokio::time::sleep(Duration::from_millis(700)).await,
             Some(SinkFault::Resets) => reset_connection(),

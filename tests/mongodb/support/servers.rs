@@ -45,9 +45,7 @@ impl Server {
             .stdout(Stdio::null());
         if program == "mongod" {
             fs::create_dir(dir.path().join("data")).unwrap();
-            command
-                .args(["--wiredTigerCacheSizeGB", "4", "--dbpath"])
-                .arg(dir.path().join("data"));
+            command.args(["--wiredTigerCacheSizeGB", "4", "--dbpath"]).arg(dir.path().join("data"));
         }
         let child = command.spawn().expect("run these through `make test-mongodb`");
         Self { port, command, child, _dir: dir }
