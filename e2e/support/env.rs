@@ -131,7 +131,9 @@ impl Drop for TestEnv {
             self.print_state();
         }
         if !self.has_own_operator_namespace() {
-            eprint!("{}", self.operator.uninstall_command().transcript());
+            for command in self.operator.uninstall_commands() {
+                eprint!("{}", command.transcript());
+            }
         }
         if !(failed && std::env::var("KEEP").is_ok_and(|keep| keep == "1")) {
             let delete = self.kubectl(&["delete", "namespace", "--wait=false"]);

@@ -40,12 +40,18 @@ impl Operator {
     }
 
     pub async fn uninstall(&self) {
-        self.uninstall_command().ok().await;
+        for command in self.uninstall_commands() {
+            command.ok().await;
+        }
     }
 
-    pub(super) fn uninstall_command(&self) -> Cmd {
-        let wait = ["--wait", "--cascade=foreground", "--timeout=3m"];
-        self.helm(&["uninstall", Self::RELEASE, "--ignore-not-found"]).args(wait)
+    /// Not `--cascade=foreground`: Helm may return while the Deployment lingers, and the next
+    /// install would adopt it just before it goes.
+    pub(super) fn uninstall_commands(&self) -> [Cmd; 2] {
+        [
+            self.helm(&["uninstall", Self::RELEASE, "--ignore-not-found"]),
+            self.kubectl(&["wait", "pods", Self::PODS, "--for=delete", "--timeout=3m"]),
+        ]
     }
 
     /// Ends its pods without notice, as a crash would. The Deployment starts new ones.

@@ -94,15 +94,13 @@ async fn read_within(mut cursor: Cursor<Document>, budget: usize) -> Result<Load
 }
 
 impl Store {
-    fn find_events_between(
+    fn find_events_in_order(
         &self,
-        topic: &str,
-        after: &Position,
-        through: Option<&Position>,
+        filter: Document,
         limit: usize,
     ) -> mongodb::action::Find<'_, Document> {
         self.events
-            .find(merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through)))
+            .find(filter)
             .hint(EVENTS_BY_POSITION.hint())
             .sort(EVENT_POSITION.ascending())
             .limit(limit as i64)
@@ -119,7 +117,8 @@ impl Store {
         limit: usize,
         with_data: bool,
     ) -> Result<Loaded> {
-        let mut find = self.find_events_between(topic, after, through, limit);
+        let filter = merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through));
+        let mut find = self.find_events_in_order(filter, limit);
         if !with_data {
             find = find.projection(doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1});
         }
@@ -134,7 +133,10 @@ impl Store {
         through: &Position,
         limit: usize,
     ) -> Result<Vec<Position>> {
-        let find = self.find_events_between(topic, after, Some(through), limit);
+        // MongoDB fetches each document for an `$or`, unless that is the whole filter.
+        let ranges = EVENT_POSITION.ranges(after, through).into_iter();
+        let ranges: Vec<_> = ranges.map(|range| merged(doc! {"topic": topic}, range)).collect();
+        let find = self.find_events_in_order(doc! {"$or": ranges}, limit);
         let cursor = find.projection(doc! {"sequence": 1}).await?;
         collect(cursor, |document| EVENT_POSITION.read(document)).await
     }

@@ -36,6 +36,9 @@ pub(super) fn any_of<'a>(ids: impl IntoIterator<Item = &'a EventId>) -> Document
     doc! {"$in": ids.into_iter().map(EventId::as_str).collect::<Vec<_>>()}
 }
 
+/// A string never compares with the id that a driver gives to an event without one.
+const LEAST_OBJECT_ID: ObjectId = ObjectId::from_bytes([0; 12]);
+
 /// The names that a collection gives to a position's two fields.
 #[derive(Clone, Copy)]
 pub(super) struct PositionFields(pub &'static str, pub &'static str);
@@ -52,11 +55,25 @@ impl PositionFields {
             range.insert("$lte", through.sequence);
             ties.push(doc! {"$or": [
                 {sequence: {"$lt": through.sequence}}, {id: {"$lte": &through.event_id}},
-                // A string never compares with the id that a driver gives to an event without one.
-                {id: {"$gte": ObjectId::from_bytes([0; 12])}},
+                {id: {"$gte": LEAST_OBJECT_ID}},
             ]});
         }
         doc! {sequence: range, "$and": ties}
+    }
+
+    /// The same positions, as separate ranges of an index.
+    pub(super) fn ranges(self, after: &Position, through: &Position) -> Vec<Document> {
+        let (Self(sequence, id), first, last) = (self, after.sequence, through.sequence);
+        if first >= last {
+            let ids = doc! {"$gt": &after.event_id, "$lte": &through.event_id};
+            return vec![doc! {sequence: {"$gte": first, "$lte": last}, id: ids}];
+        }
+        vec![
+            doc! {sequence: first, id: {"$gt": &after.event_id}},
+            doc! {sequence: {"$gt": first, "$lt": last}},
+            doc! {sequence: last, id: {"$lte": &through.event_id}},
+            doc! {sequence: last, id: {"$gte": LEAST_OBJECT_ID}},
+        ]
     }
 
     pub(super) fn ascending(self) -> Document {

@@ -218,9 +218,13 @@ impl Store {
         after: &Position,
         through: &Position,
     ) -> Result<u64> {
-        let range = super::events::EVENT_POSITION.between(after, Some(through));
-        self.count(&self.events, merged(doc! {"topic": topic}, range), EVENTS_BY_POSITION, u64::MAX)
-            .await
+        // MongoDB counts a plain range without reading its keys.
+        let mut count = 0;
+        for range in super::events::EVENT_POSITION.ranges(after, through) {
+            let filter = merged(doc! {"topic": topic}, range);
+            count += self.count(&self.events, filter, EVENTS_BY_POSITION, u64::MAX).await?;
+        }
+        Ok(count)
     }
 
     /// The first events of the earliest batches after a position. Uses the status index.

@@ -56,6 +56,11 @@ async fn every_query_of_workers_and_of_the_backlog_uses_an_index() {
         assert!(!plan.contains("COLLSCAN") && !query.contains_key("hasSortStage"), "{query}");
         plans.insert(plan);
     }
+    let sweeps = |more| {
+        profile.count_documents(doc! {"$and": [{"command.projection": {"sequence": 1}}, more]})
+    };
+    assert!(sweeps(doc! {"nreturned": {"$gt": 1}}).await.unwrap() > 0);
+    assert_eq!(sweeps(doc! {"docsExamined": {"$gt": 0}}).await.unwrap(), 0, "a sweep read events");
     for key in [
         "headKey",
         "lockedUntil",

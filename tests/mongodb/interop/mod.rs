@@ -39,8 +39,10 @@ async fn importing_changes_no_setting_and_no_cursor_and_node_restarts_on_it() {
     for options in [
         json!({"configVersion": 3, "maxRetries": 7, "retryBackoffMultiplier": 1.5}),
         json!({"delivery": "at-most-once", "offsetReset": "latest"}),
-        json!({"batchSize": 20}),
-    ] {
+    ]
+    .into_iter()
+    .chain(Node::receivers().await)
+    {
         let db = TestDb::new().await;
         let node = Node::subscribe(&db, options.clone(), 0).await;
         let (declared, ids) = (node.said("subscribed"), db.publish(0..10).await);
@@ -63,7 +65,7 @@ async fn importing_changes_no_setting_and_no_cursor_and_node_restarts_on_it() {
 #[tokio::test]
 #[ignore = "needs Node Pulse: make interop"]
 async fn node_alone_skips_a_late_commit_and_beside_a_worker_with_no_sink_it_does_not() {
-    for options in [json!({}), json!({"batchSize": 20})] {
+    for options in Node::receivers().await {
         let db = TestDb::new().await;
         let node = Node::subscribe(&db, options, 0).await;
         let commit_late = async |n: u32| {
@@ -85,7 +87,7 @@ async fn node_alone_skips_a_late_commit_and_beside_a_worker_with_no_sink_it_does
 #[ignore = "needs Node Pulse: make interop"]
 async fn with_racing_publishers_a_worker_with_no_sink_leaves_node_no_event_short() {
     const EVENTS: u32 = 4000;
-    for (mode, options) in [("single", json!({})), ("batch", json!({"batchSize": 20}))] {
+    for options in Node::receivers().await {
         for adopted in [false, true] {
             let db = TestDb::new().await;
             let node = Node::subscribe(&db, options.clone(), 0).await;
@@ -99,7 +101,7 @@ async fn with_racing_publishers_a_worker_with_no_sink_leaves_node_no_event_short
                 assert_eq!(node.calls().len(), EVENTS as usize + 1, "some came twice");
             }
             let who = if adopted { "beside our worker" } else { "alone" };
-            println!("Node {who}, {mode}: {} of {EVENTS} events skipped", missing());
+            println!("Node {who}, with {options}: {} of {EVENTS} events skipped", missing());
         }
     }
 }
@@ -173,10 +175,10 @@ async fn a_higher_version_from_either_side_wins() {
 #[tokio::test]
 #[ignore = "needs Node Pulse: make interop"]
 async fn once_we_are_gone_node_carries_on_from_documents_that_only_we_have_written() {
-    for batch_size in [None, Some(7)] {
+    for mut options in Node::receivers().await {
         let (db, inbox) = (TestDb::new().await, Inbox::default());
         let (pulse, mut listener) = (db.pulse().await, quick().retry_delay(Duration::from_secs(3)));
-        listener.settings.batch_size = batch_size;
+        listener.settings.batch_size = options["batchSize"].as_u64().map(|size| size as u32);
         let fail_one = async |it: pulse::Received<Numbered>| match it.data.n {
             5 => Err("not yet".into()),
             _ => Ok(()),
@@ -190,10 +192,7 @@ async fn once_we_are_gone_node_carries_on_from_documents_that_only_we_have_writt
         db.discover_only(listener, &db.publish(6..20).await[13]).await;
         db.publish(20..30).await;
 
-        let mut options = json!({"retryDelayMs": 3000});
-        if let Some(size) = batch_size {
-            options["batchSize"] = json!(size);
-        }
+        options["retryDelayMs"] = json!(3000);
         let node = Node::subscribe(&db, options, 0).await;
         until_equal("Node's calls", 25, async || node.calls().len()).await;
         assert_eq!(sorted(node.close().await), Vec::from_iter(5..30));

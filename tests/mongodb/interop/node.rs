@@ -32,6 +32,18 @@ impl Node {
         Self { child: child.unwrap(), output }
     }
 
+    /// The options of a single receiver and, if this version has them, of a batch receiver.
+    pub async fn receivers() -> Vec<Value> {
+        let db = TestDb::new().await;
+        let mut node = Self::start(&db, json!({}));
+        assert!(node.child.wait().await.unwrap().success());
+        if node.said("batches") == [true] {
+            return vec![json!({}), json!({"batchSize": 20})];
+        }
+        println!("This Node Pulse has no batch receivers, so only single ones are tried");
+        vec![json!({})]
+    }
+
     pub async fn publish(db: &TestDb, numbers: Range<u32>) {
         let mut node = Self::start(db, json!({"publish": [numbers.start, numbers.end]}));
         assert!(node.child.wait().await.unwrap().success());

@@ -46,4 +46,7 @@ if (subscribe?.batchSize) {
     await Promise.all(burst)
   }
   await pulse.close()
+} else {
+  say({batches: 'subscribeBatch' in pulse})
+  await pulse.close()
 }
