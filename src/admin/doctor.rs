@@ -11,7 +11,7 @@ use self::Severity::{Error as Fault, Note, Warning};
 use super::MigrationPlan;
 use crate::{
     Error, Result,
-    model::SETTLE_LAG,
+    model::{LAST_PART_OF_LIFE, SETTLE_LAG},
     store::{IndexSet, IndexState, Store, Subscription},
 };
 
@@ -265,7 +265,7 @@ impl Doctor<'_> {
             (backlog.oldest_event_time, backlog.oldest_event_expiry)
         {
             let left = expires.saturating_duration_since(now);
-            if left <= expires.saturating_duration_since(published) / 10 {
+            if left <= expires.saturating_duration_since(published) / LAST_PART_OF_LIFE {
                 let problem = format!(
                     "The oldest owed event expires in {}, and will then be lost",
                     spoken(left)

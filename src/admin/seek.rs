@@ -67,15 +67,14 @@ impl SeekPlan {
         let seek = if forward { Seek { forward, ..seek } } else { back };
         let doomed =
             async |statuses: &[DeliveryStatus]| store.count_doomed(key, &seek, statuses).await;
-        let (mut replayed, mut skipped) = (0, 0);
-        if forward {
-            skipped = store.count_events_between(&key.topic, cursor, &seek.position).await?
-                + doomed(&[Pending, Processing]).await?;
+        let (replayed, skipped) = if forward {
+            let skipped = store.count_events_between(&key.topic, cursor, &seek.position).await?
+                + doomed(&[Pending, Processing]).await?
+                + store.count_legacy_passed_by(subscription, time, true).await?;
+            (0, skipped)
         } else {
-            replayed = store.count_events_between(&key.topic, &seek.position, cursor).await?;
-        }
-        let legacy = store.count_legacy_passed_by(subscription, seek.time, forward).await?;
-        *(if forward { &mut skipped } else { &mut replayed }) += legacy;
+            (discovered, 0)
+        };
         let dead_letters_removed = doomed(&[DeadLetter]).await?;
         Ok(Self { seek, replayed, skipped, dead_letters_removed })
     }

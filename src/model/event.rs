@@ -12,6 +12,9 @@ pub const MAX_EVENT_BYTES: usize = 16 * 1024 * 1024 - 16 * 1024;
 
 pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
+/// Events are near expiry in the last tenth of their life: 17 hours, of the default 7 days.
+pub const LAST_PART_OF_LIFE: u32 = 10;
+
 pub type Headers = BTreeMap<String, String>;
 
 /// A wrapper around the payload in `data`.

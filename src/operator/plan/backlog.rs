@@ -1,9 +1,7 @@
 //! `BacklogHealthy`. Its messages name limits and not readings, so they stay put while the cause does.
 
 use super::{Backlog, Observation, Problem, Report};
-
-/// Events are near expiry in the last tenth of their life: 17 hours, of the default 7 days.
-const LAST_PART_OF_LIFE: i64 = 10;
+use crate::model::LAST_PART_OF_LIFE;
 
 /// The most urgent thing that is wrong with the backlog.
 pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Option<Problem> {
@@ -29,7 +27,7 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
             expires.as_second() - seen.now.as_second(),
             expires.as_second() - published.as_second(),
         );
-        if left <= life / LAST_PART_OF_LIFE {
+        if left <= life / i64::from(LAST_PART_OF_LIFE) {
             let message = format!(
                 "Undelivered events are about to reach their time to live and be lost. {step}"
             );
