@@ -158,6 +158,40 @@ async fn duplicates_that_stop_an_index_and_a_policy_that_stops_the_workers_are_n
     assert_heals(&env, "orders").await;
 }
 
+#[tokio::test]
+async fn a_secret_that_the_operator_may_not_read_is_named() {
+    let env = TestEnv::start("unreadable").await;
+    let role = env.kubectl(&["get", "roles"]).json().await["items"][0].take();
+    let mut lesser = role.clone();
+    lesser["rules"].as_array_mut().unwrap().retain(|rule| rule["resources"] != json!(["secrets"]));
+    let set_rules = async |of: &Value| {
+        let (name, patch) =
+            (role["metadata"]["name"].as_str().unwrap(), json!({"rules": of["rules"]}));
+        env.kubectl(&["patch", "role", name, "--patch", &patch.to_string()]).ok().await;
+    };
+    set_rules(&lesser).await;
+    env.declare("orders", json!({"workers": {"replicas": 0}})).await;
+    assert_reported(&env, "orders", "SecretUnreadable", "forbidden", false).await;
+    set_rules(&role).await;
+    assert_heals(&env, "orders").await;
+}
+
+#[tokio::test]
+async fn a_database_that_refuses_writes_does_not_hold_up_scaling() {
+    let env = TestEnv::start("no-writes").await;
+    env.subscribe("orders", json!({"workers": {"replicas": 0}})).await;
+    let validate = async |validator: Document| {
+        let command = doc! {"collMod": "orionjs.pulse.subscriptions", "validator": validator};
+        env.db.run_command(command).await.unwrap();
+    };
+    validate(doc! {"control.paused": {"$ne": true}}).await;
+    env.declare("orders", json!({"paused": true, "workers": {"replicas": 1}})).await;
+    assert_reported(&env, "orders", "DatabaseError", "validation", false).await;
+    assert_eq!(env.get("deployment/orders-pulse").await["spec"]["replicas"], 1);
+    validate(doc! {}).await;
+    assert_heals(&env, "orders").await;
+}
+
 async fn assert_reported(env: &TestEnv, name: &str, reason: &str, mentions: &str, stalls: bool) {
     let reported = |psub: &Value| condition(psub, "Ready")["reason"] == reason;
     let psub = env.wait_for(name, reason, reported).await;

@@ -144,6 +144,10 @@ async fn edits_by_hand_are_put_right_or_reported() {
         .await;
     }
     env.wait_event("orders", "DriftCorrected").await;
+    env.kubectl(&["rollout", "restart", "deployment/orders-pulse"]).ok().await;
+    let restarted = spec().await;
+    env.let_reconcile(3).await;
+    assert!(restarted != right && spec().await == restarted, "a restart was undone");
 
     let subscriptions = env.db.collection::<()>("orionjs.pulse.subscriptions");
     subscriptions.update_one(doc! {}, doc! {"$set": {"maxRetries": 8}}).await.unwrap();

@@ -47,6 +47,7 @@ async fn an_incident_is_seen_traced_and_mended_with_these_tools_alone() {
     }
     let status = pulse(&["status"]).ok().await;
     assert!(status.contains("SinkUnavailable") && status.contains("502"), "{status}");
+    assert!(status_through_kubectl(&env).await.contains("SinkUnavailable"));
     let history = pulse(&["history", "--status=error", "--since=15m"]).ok().await;
     assert!(history.contains("502") && history.contains("422"), "{history}");
 
@@ -65,6 +66,16 @@ async fn an_incident_is_seen_traced_and_mended_with_these_tools_alone() {
     assert_eq!(env.sink.accepted().len(), 60);
 
     every_panel_of_the_dashboard_has_data(&env, &prometheus).await;
+}
+
+/// Of the whole namespace, with the command linked as a plugin.
+async fn status_through_kubectl(env: &TestEnv) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let plugin = folder.path().join("kubectl-pulse");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_pulse"), plugin).unwrap();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+    let status = Cmd::new("kubectl").args(["pulse", "status", "--namespace", &env.namespace]);
+    status.env("PATH", &path).ok().await
 }
 
 async fn every_panel_of_the_dashboard_has_data(env: &TestEnv, prometheus: &Prometheus) {

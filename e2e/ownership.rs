@@ -45,6 +45,17 @@ async fn a_second_resource_for_one_pair_waits_until_it_takes_over_or_the_owner_i
 }
 
 #[tokio::test]
+async fn an_owner_in_another_cluster_is_never_taken_for_gone() {
+    let env = TestEnv::start("foreign").await;
+    env.subscribe("orders", json!({"workers": {"replicas": 0}})).await;
+    let theirs = doc! {"$set": {"owner.cluster": "west", "owner.name": "theirs"}};
+    let subscriptions = env.db.collection::<()>("orionjs.pulse.subscriptions");
+    subscriptions.update_one(doc! {}, theirs).await.unwrap();
+    let message = env.wait_condition("orders", "Stalled", "True", "Conflict").await;
+    assert!(message.contains(&format!("west/{}/theirs", env.namespace)), "{message}");
+}
+
+#[tokio::test]
 async fn retain_resumes_at_the_same_place_and_delete_removes_all_but_the_events() {
     let env = TestEnv::start("deletion").await;
     let (psub, _) =

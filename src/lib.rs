@@ -44,7 +44,7 @@ pub mod crd;
 mod gateway;
 pub mod model;
 #[cfg(feature = "kubernetes")]
-pub mod operator;
+mod operator;
 pub mod runtime;
 pub mod sink;
 pub mod store;

@@ -30,7 +30,7 @@ impl Process {
 
 pub fn pulse(uri: &str, args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pulse"));
-    command.args(args).env("PULSE_MONGODB_URI", uri).env("RUST_LOG", "error");
+    command.args(args).env("PULSE_MONGODB_URI", uri).env("RUST_LOG", "warn");
     command
 }
 

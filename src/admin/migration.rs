@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::{
     Error, Result,
     model::SubscriptionKey,
-    store::{Converted, OLD_STATUSES, Store, Subscription},
+    store::{Converted, OLD_FINISHED, OLD_PENDING, OLD_STATUSES, Store, Subscription},
 };
 
 /// What one subscription still has in the old format.
@@ -29,8 +29,8 @@ impl MigrationPlan {
         let key = &subscription.key;
         Ok(Self {
             key: key.clone(),
-            stranded: store.count_old_deliveries(key, &["pending"], limit).await?,
-            finished: store.count_old_deliveries(key, &["success", "error"], limit).await?,
+            stranded: store.count_old_deliveries(key, &[OLD_PENDING], limit).await?,
+            finished: store.count_old_deliveries(key, &OLD_FINISHED, limit).await?,
             obsolete_fields: subscription.obsolete_fields(),
             ordered: subscription.settings.ordered,
             old_worker: store.sign_of_old_worker(subscription).await?,

@@ -75,10 +75,11 @@ impl Args {
 fn mounted(file: &Path, database: &database::Args) -> Result<Connection, Invalid> {
     let unreadable = |error| Invalid::new(file.display().to_string(), error);
     let file = std::path::absolute(file).map_err(unreadable)?;
-    let name = file.parent().unwrap_or(&file).display().to_string();
+    let folder = file.parent().unwrap_or(&file);
+    let name = folder.display().to_string();
     let key = file.file_name().unwrap_or_default().display().to_string();
     let mut secrets = Secrets::default();
-    secrets.read_mounted(Path::new("/"), [name.as_str()]).map_err(unreadable)?;
+    secrets.read_mounted(&name, folder, &[&key]).map_err(unreadable)?;
     secrets.connection(&MongoConfig {
         uri: SecretKey { name, key },
         database: database.database.clone(),

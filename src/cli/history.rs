@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long)]
     cursor: Option<String>,
     /// Attempts a page, up to 500
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=500))]
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=i64::from(crate::store::MAX_HISTORY_LIMIT)))]
     limit: u32,
     #[command(flatten)]
     output: output::Args,

@@ -8,6 +8,7 @@ mod doctor;
 mod gateway;
 mod history;
 mod import;
+mod kubernetes;
 mod logging;
 mod manifests;
 mod migrate;

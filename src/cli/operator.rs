@@ -49,7 +49,10 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         cluster_name: args.cluster_name.filter(|name| !name.is_empty()),
         max_concurrent_rollouts: args.max_concurrent_rollouts.get(),
         allow_ambient_credentials: args.allow_ambient_credentials,
-        identity: args.identity.unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
+        identity: args
+            .identity
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| uuid::Uuid::now_v7().to_string()),
         lease_namespace: args.lease_namespace,
     };
     let shutdown = crate::worker::shutdown_signal();

@@ -56,7 +56,10 @@ pub fn print(text: impl Display) -> Result<(), Failure> {
 
 pub fn remark(text: impl Display) {
     // With standard error closed there is nobody left to tell.
-    writeln!(stderr(), "{text}").ok();
+    text.to_string()
+        .split('\n')
+        .try_for_each(|line| writeln!(stderr(), "{}", printable(line)))
+        .ok();
 }
 
 /// Stored text, made safe for a terminal: one line, with no control or direction character.

@@ -7,6 +7,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::Failure;
+use super::kubernetes::{client, explain};
 use super::output::{print, printable};
 use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
 
@@ -55,20 +56,12 @@ enum Command {
     },
 }
 
-/// The library's own text for a refusal repeats the server's whole answer.
-pub(super) fn explain(error: kube::Error) -> Failure {
-    match error {
-        kube::Error::Api(status) => status.message.into(),
-        other => format!("cannot use the Kubernetes API: {other}").into(),
-    }
-}
-
 /// How long a running operator may need to act on a request, a change of leader included.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(500);
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let client = super::target::client(args.context).await?;
+    let client = client(args.context).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
     let api = Api::namespaced(client, &namespace);
     let (name, annotation, allowed): (_, _, fn(&RolloutStatus) -> bool) = match args.command {

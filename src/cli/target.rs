@@ -1,11 +1,14 @@
 //! Which subscriptions a command is about: by group and topic, or by a PulseSubscription's name.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, Config, ResourceExt, api::ListParams, config::KubeConfigOptions};
+use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use super::{Failure, database, rollout::explain};
+use super::{
+    Failure, database,
+    kubernetes::{client, explain},
+};
 use crate::{
     Error,
     crd::PulseSubscription,
@@ -74,17 +77,6 @@ pub struct Cluster {
     client: Client,
     namespace: String,
     stores: HashMap<Connection, crate::Result<Store>>,
-}
-
-pub async fn client(context: Option<String>) -> Result<Client, Failure> {
-    let mut config = match context {
-        Some(_) => {
-            Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?
-        }
-        None => Config::infer().await.map_err(|_| "there is no usable kubeconfig")?,
-    };
-    config.read_timeout = Some(Duration::from_secs(30));
-    Ok(config.try_into()?)
 }
 
 impl Args {
@@ -162,8 +154,10 @@ impl Args {
         let mongodb = resource.spec.worker_config(None, false).mongodb;
         let connection = if self.database.mongodb_uri.is_some() {
             let given = self.database.connection()?;
+            // Another database may have the same group and topic.
+            let known = resource.status.as_ref().and_then(|status| status.database.clone());
             Connection {
-                database: mongodb.database.or(given.database),
+                database: mongodb.database.or(known).or(given.database),
                 collection_prefix: mongodb.collection_prefix,
                 ..given
             }

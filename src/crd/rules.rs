@@ -1,19 +1,19 @@
 //! The rules that span fields, in CEL for the API server and in Rust for manifests that never meet one.
 
-use super::{Delivery, PulseSubscriptionSpec};
+use super::PulseSubscriptionSpec;
 
 pub(super) struct Rule {
     /// The object that the rule is about, as `spec.mongodb`; empty for the resource itself.
     pub path: &'static str,
     pub cel: String,
     pub message: &'static str,
-    /// Absent where the rule compares with the previous object, or looks outside `spec`.
+    /// Absent where the model has the rule, or it compares with the previous object or looks outside `spec`.
     pub holds: Option<fn(&PulseSubscriptionSpec) -> bool>,
 }
 
 /// Its name becomes a label's value on the pods.
 pub(super) const MAX_NAME_LENGTH: usize = 63;
-pub(super) const NAME_TOO_LONG: &str = "metadata.name may have at most 63 characters";
+pub(super) const NAME_TOO_LONG: &str = "metadata.name: must be at most 63 characters long";
 
 pub(super) fn all() -> Vec<Rule> {
     let rule = |path, cel: &str, message, holds| Rule { path, cel: cel.into(), message, holds };
@@ -45,28 +45,21 @@ pub(super) fn all() -> Vec<Rule> {
             "spec",
             "self.delivery != 'at-most-once' || self.?maxRetries.orValue(0) == 0",
             "at-most-once never retries: leave maxRetries out, or set it to 0",
-            Some(|spec| {
-                spec.delivery != Delivery::AtMostOnce || spec.max_retries.unwrap_or(0) == 0
-            }),
+            None,
         ),
         rule(
             "spec",
             "!has(self.orderingKey) || !self.?ordered.orValue(false)",
             "orderingKey cannot be combined with ordered: true, which orders all events",
-            Some(|spec| spec.ordering_key.is_none() || spec.ordered != Some(true)),
+            None,
         ),
         rule(
             "spec",
             "!has(self.orderingKey) || !has(self.batchSize)",
             "orderingKey cannot be combined with batchSize",
-            Some(|spec| spec.ordering_key.is_none() || spec.batch_size.is_none()),
+            None,
         ),
-        rule(
-            "spec.retryBackoffMultiplier",
-            "self > 0.0",
-            "must be more than 0",
-            Some(|spec| spec.retry_backoff_multiplier > 0.0),
-        ),
+        rule("spec.retryBackoffMultiplier", "self > 0.0", "must be more than 0", None),
         rule(
             "spec.sink.headers",
             "self.all(header, has(header.value) != has(header.secretRef))",

@@ -192,7 +192,7 @@ fn doubling() -> f64 {
 }
 
 fn default_prefix() -> String {
-    "orionjs.pulse".into()
+    crate::store::DEFAULT_PREFIX.into()
 }
 
 fn uri_key() -> String {

@@ -172,7 +172,8 @@ pub struct RolloutStatus {
 }
 
 impl RolloutStatus {
-    /// A first install has nothing to go back to, and a commit cannot be taken back.
+    /// A first install has nothing to go back to, and a commit cannot be taken back. After a drain's
+    /// commit, an abort brings back the pods alone, as a revert would.
     pub fn can_abort(&self) -> bool {
         self.stable_revision.is_some()
             && !matches!(self.phase, Phase::Committing | Phase::Complete | Phase::Aborted)

@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 
 use super::definition::schema;
 use super::*;
+use crate::runtime::Tuning;
+use crate::worker::{CONFIG_VERSION, WorkerConfig};
 
 /// The smallest manifest, with these fields of its spec replaced.
 fn manifest(changes: Value) -> Value {
@@ -174,4 +176,39 @@ fn something_that_is_no_manifest_is_refused() {
                 .contains("kind: must be")
         );
     }
+}
+
+#[test]
+fn the_resource_and_the_library_have_the_same_defaults() {
+    let spec = resource(json!({})).spec;
+    assert_eq!(spec.declared_settings().resolve(None), crate::model::Settings::default());
+    assert_eq!(spec.worker_config(None, false).tuning(), Tuning::default());
+}
+
+#[test]
+fn worker_fields_reach_the_runtime() {
+    let fields = json!({
+        "maxConcurrency": 3, "pollIntervalMs": 70, "changeStream": true, "lockTimeoutMs": 4000,
+        "historyRetentionMs": 0,
+    });
+    let ms = std::time::Duration::from_millis;
+    let expected = Tuning {
+        max_concurrency: 3,
+        poll_interval: ms(70),
+        change_stream: true,
+        lock_timeout: ms(4000),
+        history_retention: None,
+        settle_lag: ms(120_000),
+        cleanup_interval: ms(60_000),
+    };
+    assert_eq!(resource(fields).spec.worker_config(None, false).tuning(), expected);
+}
+
+#[test]
+fn a_worker_refuses_a_configuration_of_another_version() {
+    let mut config = json!(resource(json!({})).spec.worker_config(None, false));
+    assert!(WorkerConfig::from_json(&config.to_string()).is_ok());
+    config["version"] = json!(CONFIG_VERSION + 1);
+    let refusal = WorkerConfig::from_json(&config.to_string()).unwrap_err();
+    assert!(refusal.problem.contains("matches the operator"), "{refusal}");
 }

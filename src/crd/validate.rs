@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::{PulseSubscription, PulseSubscriptionSpec, definition::schema, rules};
+use super::{
+    PulseSubscription, PulseSubscriptionSpec, definition::schema, rules, spec::OBJECT_NAME,
+};
 
 /// Everything that is wrong with a manifest, each problem starting with its field.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +40,9 @@ impl PulseSubscription {
             None | Some("") => problems.push("metadata.name: is required".into()),
             Some(name) if name.len() > rules::MAX_NAME_LENGTH => {
                 problems.push(rules::NAME_TOO_LONG.into())
+            }
+            Some(name) if !matches(OBJECT_NAME, name) => {
+                problems.push(format!("metadata.name: must match {OBJECT_NAME}"))
             }
             Some(_) => {}
         }

@@ -14,7 +14,7 @@ pub struct WorkersSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 512), regex(pattern = r"^\S+$"))]
     pub image: Option<String>,
-    /// The worker container's `requests` and `limits`, as in a pod. If absent, it requests 10m of CPU and 32Mi of memory.
+    /// The worker container's `requests` and `limits`, as in a pod. If absent, it requests 10m of CPU and 64Mi of memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "any_object")]
     pub resources: Option<Value>,

@@ -14,6 +14,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 /// Above the 60 s for which most proxies keep an idle connection, so that they close first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
 const MOST_HEAD_BYTES: usize = 64 << 10;
+/// Each holds memory before any token is checked. Further ones are closed at once.
+const MOST_CONNECTIONS: usize = 4096;
 
 /// After `stopping`, it returns when the requests in flight are answered.
 pub(super) async fn serve(mut listener: TcpListener, routes: Router, stopping: CancellationToken) {
@@ -23,6 +25,9 @@ pub(super) async fn serve(mut listener: TcpListener, routes: Router, stopping: C
     while let Some((stream, _)) =
         stopping.run_until_cancelled(Listener::accept(&mut listener)).await
     {
+        if connections.len() >= MOST_CONNECTIONS {
+            continue;
+        }
         stream.set_nodelay(true).ok();
         let service = TowerToHyperService::new(routes.clone());
         let connection = http.serve_connection(TokioIo::new(stream), service);

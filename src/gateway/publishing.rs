@@ -102,24 +102,23 @@ impl Gateway {
 
 async fn store(backend: &Backend, events: Vec<EventDocument>) -> Result<Receipt, Refusal> {
     let ids: Vec<_> = events.iter().map(|event| event.id().clone()).collect();
-    // To call it a repeat would lose the event.
-    let refuse_reuse = async |suspects: Vec<&EventDocument>| {
-        let differing = backend.store.differing_repeats(&suspects).await.map_err(unavailable)?;
-        let Some(index) = ids.iter().position(|id| differing.contains(id)) else { return Ok(()) };
+    let reused = |index: usize| {
         let detail = "its Idempotency-Key, or its source and id, came before with other data";
-        Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, detail).at("event", index + 1))
+        Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, detail).at("event", index + 1)
     };
-    // First too, so that the rest of a refused batch is not stored.
-    if events.len() > 1 {
-        refuse_reuse(events.iter().collect()).await?;
+    // Before the write, so that the rest of a refused batch is not stored.
+    if events.len() > 1
+        && let Some(index) = backend.store.first_reused_id(&events).await.map_err(unavailable)?
+    {
+        return Err(reused(index));
     }
-    let results = backend.publisher.publish(events.clone()).await;
-    let new: Result<Vec<bool>, Error> = results.and_then(|results| results.into_iter().collect());
-    let repeats = events.iter().zip(new.map_err(unavailable)?).filter(|(_, new)| !new);
-    let repeats: Vec<_> = repeats.map(|(event, _)| event).collect();
-    let repeated = repeats.len();
-    if repeated > 0 {
-        refuse_reuse(repeats).await?;
+    let (results, mut repeated) = (backend.publisher.publish(events).await, 0);
+    for (index, result) in results.map_err(unavailable)?.into_iter().enumerate() {
+        match result {
+            Ok(new) => repeated += usize::from(!new),
+            Err(Error::EventIdReused(_)) => return Err(reused(index)),
+            Err(error) => return Err(unavailable(error)),
+        }
     }
     Ok(Receipt { ids, repeated })
 }

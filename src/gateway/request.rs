@@ -9,13 +9,12 @@ use super::refusal::Refusal;
 use crate::{
     model::{
         EventId, Headers, Lines, NewEvent,
-        json::{field_name, to_bson},
+        json::{field_name, parse, to_bson},
     },
     runtime::TRACE_HEADERS,
 };
 
 const MOST_EVENTS: usize = 1000;
-const MOST_HEADER_BYTES: usize = 4096;
 /// A sink sees Pulse's own values under these names, so a CloudEvent's are kept as `originalid`…
 const REPLACED_ATTRIBUTES: [&str; 4] = ["id", "source", "type", "time"];
 
@@ -34,8 +33,8 @@ impl Request<'_> {
             "application/cloudevents+json" => vec![self.structured(body)?],
             "application/cloudevents-batch+json" => self.cloud_batch(body)?,
             _ if binary && body.is_empty() => vec![self.binary(&Value::Null)?],
-            form if binary && is_json(form) => vec![self.binary(&serde_json::from_slice(body)?)?],
-            form if is_json(form) => vec![self.plain(&serde_json::from_slice(body)?)?],
+            form if binary && is_json(form) => vec![self.binary(&parse(body)?)?],
+            form if is_json(form) => vec![self.plain(&parse(body)?)?],
             "application/jsonl" | "application/x-ndjson" if !binary => self.lines(body)?,
             _ => return Err(not_json("Content-Type")),
         };
@@ -48,7 +47,6 @@ impl Request<'_> {
             for (name, value) in &shared {
                 event.headers.entry(name.clone()).or_insert_with(|| value.clone());
             }
-            check_size(&event.headers)?;
             if let Some(key) = key {
                 event.id = self.id_for(["key", key, &index.to_string()]);
             }
@@ -94,7 +92,7 @@ impl Request<'_> {
         loop {
             let event = match lines.read() {
                 Ok(None) => return Ok(events),
-                Ok(Some(line)) => serde_json::from_str(line).map_err(Refusal::from),
+                Ok(Some(line)) => parse(line.as_bytes()).map_err(Refusal::from),
                 Err(error) => Err(Refusal::malformed(error)),
             };
             let event = event.and_then(|data| self.plain(&data));
@@ -113,7 +111,7 @@ impl Request<'_> {
     }
 
     fn structured(&self, json: &[u8]) -> Result<NewEvent, Refusal> {
-        let mut fields: Map<String, Value> = serde_json::from_slice(json)?;
+        let mut fields: Map<String, Value> = parse(json)?;
         fields.retain(|_, value| !value.is_null());
         let form = fields.remove("datacontenttype");
         if fields.contains_key("data_base64")
@@ -169,18 +167,6 @@ fn is_json(media_type: &str) -> bool {
 fn not_json(field: &str) -> Refusal {
     let detail = format!("an event's data is JSON; set {field} to application/json");
     Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail)
-}
-
-/// They are sent on as HTTP headers, of which servers take 8 KiB or so.
-fn check_size(headers: &Headers) -> Result<(), Refusal> {
-    let size: usize = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-    let detail =
-        format_args!("an event's headers and attributes may take {MOST_HEADER_BYTES} bytes");
-    if size > MOST_HEADER_BYTES {
-        Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, detail))
-    } else {
-        Ok(())
-    }
 }
 
 fn check_count(events: usize) -> Result<(), Refusal> {

@@ -12,10 +12,27 @@ pub const MAX_EVENT_BYTES: usize = 16 * 1024 * 1024 - 16 * 1024;
 
 pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-/// Events are near expiry in the last tenth of their life: 17 hours, of the default 7 days.
-pub const LAST_PART_OF_LIFE: u32 = 10;
+/// True in the last tenth of an event's life: 17 hours, of the default 7 days.
+pub fn is_near_expiry(published: DateTime, expires: DateTime, now: DateTime) -> bool {
+    expires.saturating_duration_since(now) <= expires.saturating_duration_since(published) / 10
+}
 
 pub type Headers = BTreeMap<String, String>;
+
+/// A sink gets them as HTTP headers, perhaps twice over, and common servers stop at 100 or 16 KiB.
+pub(crate) fn check_headers(headers: &Headers) -> Result<(), Invalid> {
+    const MOST: usize = 64;
+    const MOST_BYTES: usize = 4096;
+    let encoded = |byte: u8| if byte.is_ascii_graphic() && !b"\"%".contains(&byte) { 1 } else { 3 };
+    let bytes = headers.iter().flat_map(|(name, value)| name.bytes().chain(value.bytes()));
+    Invalid::unless(
+        headers.len() <= MOST && bytes.map(encoded).sum::<usize>() <= MOST_BYTES,
+        "headers",
+        format_args!(
+            "an event may have {MOST} headers and attributes, of {MOST_BYTES} bytes in all once percent-encoded"
+        ),
+    )
+}
 
 /// A wrapper around the payload in `data`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +45,7 @@ pub enum Envelope {
 /// An event to publish.
 #[derive(Debug, Clone)]
 pub struct NewEvent {
-    /// Publishing an id again stores nothing new.
+    /// Publishing an event again with its id stores nothing new.
     pub id: EventId,
     pub topic: String,
     pub data: RawBson,

@@ -6,6 +6,7 @@ use bson::{
 };
 use serde::{
     Serialize, Serializer,
+    de::DeserializeOwned,
     ser::{Error, SerializeMap, SerializeSeq},
 };
 use serde_json::Value;
@@ -87,6 +88,31 @@ pub fn rfc3339(time: DateTime) -> Option<String> {
 
 pub(super) fn exact_integer(number: f64) -> Option<i64> {
     (number.fract() == 0.0 && number.abs() <= 2f64.powi(53)).then_some(number as i64)
+}
+
+/// Parses JSON, and refuses an integer that the parser would round to a double.
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<T> {
+    let parsed = serde_json::from_slice(json)?;
+    let (mut in_string, mut escaped) = (false, false);
+    let outside_number = |&byte: &u8| {
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+        in_string || !matches!(byte, b'0'..=b'9' | b'-' | b'+' | b'.' | b'e' | b'E')
+    };
+    let rounded = |number: &&str| {
+        !number.contains(['.', 'e', 'E'])
+            && number.parse::<i64>().is_err()
+            && number.parse::<u64>().is_err()
+            // JavaScript prints a double of up to 21 digits in full.
+            && number.parse::<f64>().is_ok_and(|double| double.to_string() != **number)
+    };
+    let long = json.split(outside_number).filter(|number| number.len() >= 20);
+    match long.flat_map(str::from_utf8).find(rounded) {
+        Some(number) => Err(serde::de::Error::custom(format_args!(
+            "the integer {number} is beyond 64 bits and would be rounded; write it as a string"
+        ))),
+        None => Ok(parsed),
+    }
 }
 
 /// JSON as BSON. Keys are only ever data, and no digit of a 64-bit integer is lost.
@@ -171,6 +197,21 @@ mod tests {
     }
 
     #[test]
+    fn an_integer_that_would_be_rounded_is_refused() {
+        for (json, kept) in [
+            ("[18446744073709551615,-9223372036854775808]", true),
+            ("[18446744073709551617]", false),
+            ("-9223372036854775809", false),
+            ("123456789012345670000", true),
+            ("[0.18446744073709551617,18446744073709551617e0]", true),
+            (r#"{"18446744073709551617":"\" 18446744073709551617"}"#, true),
+            (r#"["\\",18446744073709551617]"#, false),
+        ] {
+            assert_eq!(parse::<Value>(json.as_bytes()).is_ok(), kept, "{json}");
+        }
+    }
+
+    #[test]
     fn what_mongodb_cannot_store_is_refused() {
         let nested = |levels| (0..levels).fold(json!(1), |inner, _| json!([inner]));
         assert!(to_bson(&nested(MAX_DEPTH)).is_ok());
@@ -201,7 +242,7 @@ mod tests {
 
         #[test]
         fn published_json_arrives_as_it_was_written(value in any_json()) {
-            let stored = to_bson(&value).unwrap();
+            let stored = to_bson(&parse(value.to_string().as_bytes()).unwrap()).unwrap();
             let sent = serde_json::to_string(&Plain(stored.as_raw_bson_ref())).unwrap();
             prop_assert_eq!(sent, value.to_string());
         }

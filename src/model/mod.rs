@@ -13,8 +13,9 @@ mod testing;
 mod verdict;
 mod version;
 
+pub(crate) use event::check_headers;
 pub use event::{
-    DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, LAST_PART_OF_LIFE, MAX_EVENT_BYTES, NewEvent,
+    DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent, is_near_expiry,
 };
 pub(crate) use ids::new_uuid;
 pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};

@@ -103,7 +103,7 @@ impl DeclaredSettings {
         Invalid::unless(
             self.delivery == DeliveryMode::AtLeastOnce || self.max_retries.unwrap_or(0) == 0,
             "maxRetries",
-            "must be 0 or absent when delivery is at-most-once",
+            "at-most-once never retries: leave it out, or set it to 0",
         )?;
         Invalid::unless(
             self.batch_size.is_none_or(|size| (1..=MAX_BATCH_SIZE).contains(&size)),
@@ -113,7 +113,7 @@ impl DeclaredSettings {
         Invalid::unless(
             self.ordering_key.is_none() || self.ordered != Some(true) && self.batch_size.is_none(),
             "orderingKey",
-            "cannot be combined with ordered: true or batchSize",
+            "cannot be combined with batchSize, or with ordered: true",
         )?;
         self.resolve(None).retry.validate()
     }

@@ -13,6 +13,8 @@ pub enum Verdict {
     Retry {
         failure: Failure,
         after: Option<Duration>,
+        /// The answer was about the receiver and not the event, as a 503 is.
+        unavailable: bool,
     },
     /// This event can never succeed: a dead letter, without retries.
     Reject(Failure),
@@ -22,7 +24,7 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn retry(failure: Failure) -> Self {
-        Self::Retry { failure, after: None }
+        Self::Retry { failure, after: None, unavailable: false }
     }
 
     pub fn failure(&self) -> Option<&Failure> {

@@ -32,7 +32,9 @@ impl From<ApiError> for Failure {
             )),
             Some(403) => Self::Refused(Problem::waiting(
                 "WorkersForbidden",
-                format!("Kubernetes refused the workers: {error}"),
+                format!(
+                    "Kubernetes refused the workers, so check the namespace's quotas and policies: {error}"
+                ),
             )),
             _ => Self::Api(error),
         }
@@ -51,9 +53,13 @@ impl Pass<'_> {
                 self.write(write.clone(), source).await.map_err(Failure::Database)?;
             }
         }
-        // The canary first, so that a fault in the stable Deployment cannot keep a bad one alive.
-        self.set_fleet(Track::Canary, &plan.canary, plan, target).await?;
-        self.set_fleet(Track::Stable, &plan.stable, plan, target).await?;
+        self.set_fleets(plan, target).await
+    }
+
+    pub async fn set_fleets(&mut self, plan: &Plan, target: &Revision) -> Result<(), Failure> {
+        // A fault in one Deployment must neither keep a bad canary alive nor stop a scaling.
+        let canary = self.set_fleet(Track::Canary, &plan.canary, plan, target).await;
+        canary.and(self.set_fleet(Track::Stable, &plan.stable, plan, target).await)?;
         let (cluster, budget) = (&self.context.cluster, &mut self.memory.budget);
         match plan.stable {
             Fleet::Run { .. } => {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::cluster::{ApiError, Cluster};
 use super::plan::{Next, Notice, Problem};
-use super::pods;
+use super::pods::{self, Track};
 use super::reconcile::Pass;
 use crate::crd::{DeletionPolicy, PulseSubscription};
 use crate::store::Store;
@@ -109,8 +109,9 @@ impl Pass<'_> {
         self.memory.stable.delete(&self.context.cluster).await?;
         let since =
             self.resource.metadata.deletion_timestamp.as_ref().map_or(0, |time| time.0.as_second());
-        let stuck = Timestamp::now().as_second() - since
-            > pods::grace_seconds(self.resource) as i64 + STUCK_POD_SECONDS;
+        let pod = pods::template(self.resource, &self.context.options, "", Track::Stable);
+        let grace = pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or_default();
+        let stuck = Timestamp::now().as_second() - since > grace.saturating_add(STUCK_POD_SECONDS);
         Ok(workers.stable.is_none() && (workers.pods.is_empty() || stuck))
     }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::cluster::ApiError;
 use super::databases::Database;
 use super::plan::{self, Indexes, Load, Ownership, Problem, Versions, Workers};
-use super::pods::{SUBSCRIPTION, Track};
+use super::pods::{SUBSCRIPTION, Track, stable_selector};
 use super::reconcile::{Declared, POLL, Pass};
 use crate::crd::{
     BacklogStatus, Phase, PositionStatus, PulseSubscription, PulseSubscriptionSpec, Tally,
@@ -205,6 +205,7 @@ impl Pass<'_> {
             stable: self.memory.stable.live.as_ref().map(|deployment| deployment.summary()),
             canary: self.memory.canary.live.as_ref().map(|deployment| deployment.summary()),
             pods: pods.iter().filter_map(|pod| pod.summary()).collect(),
+            selector: stable_selector(&name),
             obstacle: None,
             refusal: None,
         })
@@ -217,7 +218,7 @@ impl Pass<'_> {
         if sink.headers.is_empty() && sink.signing_secret.is_none() && sink.tls_secret.is_none() {
             return Ok(());
         }
-        let names = Vec::from_iter(config.secret_names());
+        let names = Vec::from_iter(config.secrets().into_keys());
         let secrets =
             self.context.secrets.read(&self.context.cluster, self.resource, names).await?;
         let options = secrets.sink(sink, config.batch).map_err(missing_key)?;
@@ -315,4 +316,9 @@ fn report(report: WorkerReport) -> plan::Report {
         last_error: error.map(|error| error.chars().take(MAX_ERROR_CHARACTERS).collect()),
         key_blocked: report.key_blocked,
     }
+}
+
+#[test]
+fn a_lower_version_with_the_stored_settings_is_not_superseded() {
+    assert_eq!(versions(VersionDecision::Superseded(Vec::new()), None), Versions::Synced);
 }

@@ -77,7 +77,7 @@ pub fn digest(mut value: Value) -> String {
     hex::encode(&Sha256::digest(value.to_string())[..5])
 }
 
-pub fn grace_seconds(resource: &PulseSubscription) -> u64 {
+fn grace_seconds(resource: &PulseSubscription) -> u64 {
     let own_handler = resource.spec.workers.image.as_ref().map_or(0, |_| OWN_HANDLER_SECONDS);
     resource.spec.sink.as_ref().map_or(own_handler, |sink| sink.timeout_ms.div_ceil(1000))
         + SHUTDOWN_MARGIN_SECONDS
@@ -91,9 +91,9 @@ pub fn template(
 ) -> Value {
     let spec = &resource.spec;
     let config = spec.worker_config(Some(revision), track == Track::Canary);
-    let mut volumes = vec![json!({"name": "pulse-tmp", "emptyDir": {}})];
+    let mut volumes = vec![json!({"name": "pulse-tmp", "emptyDir": {"medium": "Memory"}})];
     let mut mounts = vec![json!({"name": "pulse-tmp", "mountPath": "/tmp"})];
-    for (index, secret) in config.secret_names().into_iter().enumerate() {
+    for (index, secret) in config.secrets().into_keys().enumerate() {
         let name = format!("pulse-secret-{index}");
         volumes.push(json!({"name": name, "secret": {"secretName": secret}}));
         mounts.push(
@@ -106,7 +106,7 @@ pub fn template(
         let get = json!({"path": path, "port": "metrics"});
         json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
     };
-    let requests = json!({"requests": {"cpu": "10m", "memory": "32Mi"}});
+    let requests = json!({"requests": {"cpu": "10m", "memory": "64Mi"}});
     let mut worker = json!({
         "name": "worker",
         "image": spec.workers.image.as_ref().unwrap_or(&options.worker_image),
@@ -312,6 +312,12 @@ mod tests {
         assert_eq!(containers[0]["securityContext"]["runAsNonRoot"], true);
         assert_eq!(pod["metadata"]["labels"]["team"], "billing");
         assert_eq!(pod["metadata"]["labels"][TRACK], "stable");
+    }
+
+    #[test]
+    fn a_stable_pod_stops_only_once_its_replacement_is_ready() {
+        let stable = deployment(&resource(json!({})), Track::Stable, json!({}), 2);
+        assert_eq!(stable["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"], 0);
     }
 
     #[test]

@@ -24,6 +24,8 @@ const MAX_PASSES: usize = 8;
 pub const POLL: Duration = Duration::from_secs(5);
 /// In a large fleet the interval grows, so that idle resources cost about 30 passes a second at most.
 const POLL_PER_RESOURCE: Duration = Duration::from_millis(30);
+/// Well within the time after which an unused database client is closed.
+const LONGEST_POLL: Duration = Duration::from_secs(60);
 
 /// What is kept between passes only to save calls. A new leader starts without it.
 #[derive(Default)]
@@ -76,7 +78,9 @@ pub async fn reconcile(
 
     let fleet: usize = context.caches.iter().map(|caches| caches.subscriptions.len()).sum();
     // Spread, so that resources that were created together are not polled together for ever.
-    let later = POLL.max((POLL_PER_RESOURCE * fleet as u32).mul_f64(0.75 + fastrand::f64() / 2.0));
+    let later = (POLL_PER_RESOURCE * fleet as u32)
+        .clamp(POLL, LONGEST_POLL)
+        .mul_f64(1.0 + fastrand::f64() / 5.0);
     Ok(Action::requeue(if next? == Next::Later { later } else { later / 5 }))
 }
 
@@ -158,6 +162,13 @@ impl Pass<'_> {
             Err(Failure::Refused(problem)) => seen.workers.refusal = Some(problem),
         }
         plan = context.upgrades.plan(&name, &mut seen);
+        // A database that refuses writes must not hold up an abort or a scaling.
+        if seen.database.is_err()
+            && let Err(Failure::Api(error)) =
+                Box::pin(self.set_fleets(&plan, &declared.target)).await
+        {
+            return Err(error);
+        }
         Ok((plan.status, plan.next))
     }
 

@@ -56,7 +56,7 @@ impl Secrets {
             let keys = keys.map_err(|error| {
                 Problem::waiting(
                     "SecretUnreadable",
-                    format!("Cannot read the Secret {name}: {error}"),
+                    format!("Cannot read the Secret {name}, so check the operator's role: {error}"),
                 )
             })?;
             // Not stalled: another controller may be about to create it.

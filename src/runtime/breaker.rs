@@ -14,7 +14,7 @@ use crate::{
     store::Outage,
 };
 
-/// At a trickle, one fewer than this can die before an outage is recognised.
+/// At a trickle, one fewer than this can die before an outage that does not say so is recognised.
 const EVENTS_THAT_OPEN: usize = 5;
 /// How long a failure waits to learn whether it belongs to an outage.
 pub(super) const LONGEST_HOLD: Duration = Duration::from_secs(1);
@@ -152,8 +152,15 @@ impl Breaker {
         }
     }
 
-    /// Also returns the `suspectSince` to store if the failure is charged.
-    pub fn failed(&mut self, trial: &Trial, cause: &str, now: DateTime) -> (Judgement, DateTime) {
+    /// Also returns the `suspectSince` to store if the failure is charged. A failure that is
+    /// `enough` opens the breaker alone, unless its event has proven to be poison.
+    pub fn failed(
+        &mut self,
+        trial: &Trial,
+        cause: &str,
+        enough: bool,
+        now: DateTime,
+    ) -> (Judgement, DateTime) {
         if let Some(open) = &mut self.open {
             open.answered = true;
             open.note_failure(trial, cause, now);
@@ -174,7 +181,7 @@ impl Breaker {
         if !self.streak.contains(&trial.position.event_id) {
             self.streak.push(trial.position.event_id.clone());
         }
-        if self.streak.len() >= EVENTS_THAT_OPEN {
+        if enough || self.streak.len() >= EVENTS_THAT_OPEN {
             self.trip(cause, true, now);
             return (Judgement::Outage, now);
         }

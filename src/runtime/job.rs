@@ -147,6 +147,10 @@ impl Job {
         self.delivery.attempt.saturating_add(1)
     }
 
+    fn is_last_chance(&self) -> bool {
+        self.subscription.settings.retry.delay_after(self.number()).is_none()
+    }
+
     async fn attempt(&mut self, slot: Slot, trial: Trial) -> Outcome {
         let undecodable = self.payload.undecodable.take();
         if self.payload.events.is_empty() {
@@ -165,7 +169,7 @@ impl Job {
         match (verdict, judgement) {
             (Verdict::Success, _) => undecodable.map_or(Outcome::Success, Outcome::DeadLetter),
             (Verdict::NotSent(_), _) => Outcome::HandBack,
-            (Verdict::Retry { failure, after }, judged) => {
+            (Verdict::Retry { failure, after, .. }, judged) => {
                 self.failed(failure, after, false, judged).await
             }
             (Verdict::Reject(failure), judged) => self.failed(failure, None, true, judged).await,
@@ -175,7 +179,6 @@ impl Job {
     async fn call(&self, handler: &dyn Handler) -> Verdict {
         let events = &self.payload.events;
         let per_call = if handler.takes_batches() { events.len() } else { 1 };
-        let last_chance = self.subscription.settings.retry.delay_after(self.number()).is_none();
         let mut worst = Verdict::Success;
         for (index, events) in events.chunks(per_call).enumerate() {
             let consumer_group = &self.shared.key.consumer_group;
@@ -186,7 +189,7 @@ impl Job {
                 Verdict::NotSent(failure) if index > 0 => return Verdict::retry(failure),
                 // The batch will be a dead letter, but its other events still get their call.
                 verdict @ Verdict::Reject(_) => worst = verdict,
-                verdict @ Verdict::Retry { .. } if last_chance => worst = verdict,
+                verdict @ Verdict::Retry { .. } if self.is_last_chance() => worst = verdict,
                 verdict => return verdict,
             }
         }
@@ -206,7 +209,10 @@ impl Job {
             Verdict::Success => breaker.succeeded(trial, now),
             Verdict::NotSent(failure) => breaker.not_sent(trial, &failure.to_string(), now),
             Verdict::Retry { failure, .. } | Verdict::Reject(failure) => {
-                judged = breaker.failed(trial, &failure.to_string(), now);
+                // On a quiet topic no other event comes to show that this is an outage.
+                let enough = matches!(verdict, Verdict::Retry { unavailable: true, .. })
+                    && self.is_last_chance();
+                judged = breaker.failed(trial, &failure.to_string(), enough, now);
             }
         }
         shared.slots.set_limit(breaker.limit());

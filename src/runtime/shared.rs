@@ -58,6 +58,8 @@ pub(super) struct Flags {
     pub discovery_feeds: Flag,
     /// This worker has claimed pending deliveries since discovery last counted them.
     pub claimed_pending: Flag,
+    /// A change stream is open, and rings for each new event.
+    pub streaming: Flag,
     pub look_ahead_full: Flag,
     pub key_blocked: Flag,
     /// The breaker is open, but no delivery is: other replicas have ended them all.

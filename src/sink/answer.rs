@@ -12,6 +12,18 @@ const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
 const BODY_LIMIT: usize = 64 * 1024;
 const BODY_WAIT: Duration = Duration::from_secs(1);
 
+/// What of these header values an answer may repeat, longest first: each whole, its last word, which
+/// follows a scheme such as Bearer, and the longer parts of one such as `a=…; b=…`.
+pub(super) fn secret_parts(values: &[String]) -> Vec<String> {
+    let mut parts = Vec::new();
+    for value in values.iter().filter(|value| !value.is_empty()) {
+        let long = value.split([' ', ';', ',', '=', '"']).filter(|part| part.len() >= 8);
+        parts.extend(long.chain([&**value]).chain(value.split_whitespace().last()));
+    }
+    parts.sort_by_key(|part| std::cmp::Reverse(part.len()));
+    parts.into_iter().map(Into::into).collect()
+}
+
 pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[String]) -> Verdict {
     let mut response = match answer {
         Ok(response) => response,
@@ -50,7 +62,11 @@ pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[Stri
         return Verdict::Reject(failure);
     }
     let after = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-    Verdict::Retry { failure, after: after.and_then(|it| retry_after(it, jiff::Timestamp::now())) }
+    Verdict::Retry {
+        failure,
+        after: after.and_then(|it| retry_after(it, jiff::Timestamp::now())),
+        unavailable: matches!(status.as_u16(), 429 | 502 | 503 | 504),
+    }
 }
 
 /// Seconds, or an HTTP date.

@@ -4,7 +4,7 @@ mod answer;
 mod format;
 mod signing;
 
-use std::time::Duration;
+use std::{net::IpAddr, time::Duration};
 
 pub use format::Format;
 use futures::{FutureExt, future::BoxFuture};
@@ -30,7 +30,7 @@ pub struct SinkOptions {
     /// Send arrays.
     pub batch: bool,
     pub headers: Vec<(String, String)>,
-    /// Masked where an answer repeats them, since its body is stored, logged and shown in statuses.
+    /// Header values to mask where an answer repeats them, since its body is stored and shown.
     pub credentials: Vec<String>,
     /// Standard Webhooks keys (`whsec_…`), separated by white space.
     pub signing_keys: Option<String>,
@@ -73,7 +73,7 @@ impl HttpSink {
             url,
             encoder: format::Encoder { format, envelope, batch },
             headers: headers.collect::<Result<_, _>>()?,
-            credentials: options.credentials.clone(),
+            credentials: answer::secret_parts(&options.credentials),
             signer: options.signing_keys.as_deref().map(Signer::new).transpose()?,
         })
     }
@@ -116,6 +116,11 @@ fn client(options: &SinkOptions, url: &Url) -> Result<Client, Invalid> {
         .connect_timeout(options.timeout.min(Duration::from_secs(20)) / 2)
         // Below the 5 s at which Node's and Apache's servers close an idle connection.
         .pool_idle_timeout(Duration::from_secs(4));
+    // A proxy from the environment would reach its own loopback, not a sidecar.
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+        builder = builder.no_proxy();
+    }
     let tls = options.tls.clone().unwrap_or_default();
     if let Some(ca) = &tls.ca {
         let roots = Certificate::from_pem_bundle(ca).map_err(invalid)?;

@@ -136,7 +136,7 @@ impl AttemptRecord {
             "nextAttemptAt": "$nextAttemptAt",
             "attempt": "$attempt",
         };
-        for name in super::outcomes::LOCK_FIELDS {
+        for name in super::Lock::field_names() {
             current.insert(name, format!("${name}"));
         }
         let open = doc! {"$cond": [{"$in": ["$status", [Pending, Processing]]}, [current], []]};

@@ -29,15 +29,22 @@ pub(crate) struct Lock {
 }
 
 impl Lock {
-    pub(super) fn fields(&self) -> [(&'static CStr, RawBsonRef<'_>); 6] {
-        [
-            (cstr!("startedAt"), self.at.into()),
-            (cstr!("lockOwner"), self.owner.as_str().into()),
-            (cstr!("lockToken"), self.token.as_str().into()),
-            (cstr!("lockedAt"), self.at.into()),
-            (cstr!("lockedUntil"), self.until.into()),
-            (cstr!("heartbeatAt"), self.at.into()),
-        ]
+    const NAMES: [&CStr; 6] = [
+        cstr!("startedAt"),
+        cstr!("lockOwner"),
+        cstr!("lockToken"),
+        cstr!("lockedAt"),
+        cstr!("lockedUntil"),
+        cstr!("heartbeatAt"),
+    ];
+
+    pub(super) fn field_names() -> [&'static str; 6] {
+        Self::NAMES.map(CStr::as_str)
+    }
+
+    pub(super) fn fields(&self) -> impl Iterator<Item = (&'static CStr, RawBsonRef<'_>)> {
+        let (at, owner, token) = (self.at.into(), self.owner.as_str(), self.token.as_str());
+        Self::NAMES.into_iter().zip([at, owner.into(), token.into(), at, self.until.into(), at])
     }
 }
 

@@ -41,9 +41,12 @@ pub struct TlsFiles {
 }
 
 impl TlsFiles {
-    /// Reads the keys that a Kubernetes Secret gives these files.
-    pub fn from_secret(mut get: impl FnMut(&str) -> Option<Vec<u8>>) -> Self {
-        Self { ca: get("ca.crt"), certificate: get("tls.crt"), key: get("tls.key") }
+    /// The keys that a Kubernetes Secret gives these files.
+    pub const KEYS: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
+
+    pub fn from_secret(get: impl FnMut(&str) -> Option<Vec<u8>>) -> Self {
+        let [ca, certificate, key] = Self::KEYS.map(get);
+        Self { ca, certificate, key }
     }
 
     /// The client certificate and its key in one PEM.
@@ -145,6 +148,26 @@ fn temporary_file(contents: &[u8]) -> Result<NamedTempFile> {
         .map_err(|error| Error::Tls(error.to_string()))
 }
 
+pub(crate) fn check_database(database: &str) -> Result<(), Invalid> {
+    Invalid::unless(
+        (1..64).contains(&database.len())
+            && !database.contains(['/', '\\', '.', ' ', '"', '$', '\0']),
+        "database",
+        "must be 1 to 63 bytes, with no space and none of / \\ . \" $",
+    )
+}
+
+pub(crate) fn check_prefix(prefix: &str) -> Result<(), Invalid> {
+    Invalid::unless(
+        (1..=150).contains(&prefix.len())
+            && !prefix.contains(['$', '\0'])
+            && !prefix.starts_with('.')
+            && !format!("{prefix}.").starts_with("system."),
+        "collectionPrefix",
+        "must be 1 to 150 bytes, with no $, and not start with a dot or `system.`",
+    )
+}
+
 impl Store {
     /// Connects and logs in. Creates nothing.
     pub async fn connect(connection: &Connection) -> Result<Self> {
@@ -154,20 +177,8 @@ impl Store {
 
     /// Uses a client that the caller already has.
     pub async fn open(client: Client, database: &str, prefix: &str) -> Result<Self> {
-        Invalid::unless(
-            (1..64).contains(&database.len())
-                && !database.contains(['/', '\\', '.', ' ', '"', '$', '\0']),
-            "database",
-            "must be 1 to 63 bytes, with no space and none of / \\ . \" $",
-        )?;
-        Invalid::unless(
-            (1..=150).contains(&prefix.len())
-                && !prefix.contains(['$', '\0'])
-                && !prefix.starts_with('.')
-                && !format!("{prefix}.").starts_with("system."),
-            "collectionPrefix",
-            "must be 1 to 150 bytes, with no $, and not start with a dot or `system.`",
-        )?;
+        check_database(database)?;
+        check_prefix(prefix)?;
         // The guarantees rest on these, so the URI cannot weaken them.
         let options = DatabaseOptions::builder()
             .write_concern(WriteConcern::majority())

@@ -166,7 +166,7 @@ impl NewDelivery {
             None => document.append(cstr!("executionVersion"), 2),
         }
         if *claimed {
-            lock.fields().into_iter().for_each(|(name, value)| document.append(name, value));
+            lock.fields().for_each(|(name, value)| document.append(name, value));
         }
         document
     }

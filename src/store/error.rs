@@ -59,6 +59,8 @@ pub enum Error {
     AlreadySubscribed(SubscriptionKey),
     #[error("the event id {:?} is taken by an event of another topic", .0.as_str())]
     EventIdTaken(EventId),
+    #[error("the event id {:?} was published before with other data", .0.as_str())]
+    EventIdReused(EventId),
     #[error("a stored document cannot be read: {0}")]
     Undecodable(String),
     #[error("this client is closed")]
@@ -70,6 +72,13 @@ pub enum Error {
     /// Shows the kind alone: the driver's own text adds the server's whole reply.
     #[error("MongoDB failed: {}", .0.kind)]
     Mongo(mongodb::error::Error),
+}
+
+impl Error {
+    /// Whether a unique index refused a write, or its own build.
+    pub fn is_duplicate_key(&self) -> bool {
+        matches!(self, Self::Mongo(error) if code(error) == Some(DUPLICATE_KEY))
+    }
 }
 
 impl From<mongodb::error::Error> for Error {

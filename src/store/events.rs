@@ -11,7 +11,7 @@ use super::{
     indexes::{BY_ID, EVENTS_BY_POSITION},
     query::{PositionFields, collect, count_in, event_id, field, merged, text},
 };
-use crate::model::{Event, EventId, HeadKey, OrderingKey, Position};
+use crate::model::{Event, EventId, HeadKey, OrderingKey, Position, json::Plain};
 
 pub(super) const EVENT_POSITION: PositionFields = PositionFields("sequence", "_id");
 
@@ -41,21 +41,18 @@ impl StoredEvent {
     }
 }
 
+fn blank_event(id: EventId, created_at: DateTime) -> Event {
+    let (topic, headers) = Default::default();
+    Event { id, topic, data: RawBson::Null, publisher: None, headers, created_at, expires_at: None }
+}
+
 /// Lenient about all but the data: an odd header is no reason to withhold an event.
 fn decode_event(
     document: &RawDocument,
     id: EventId,
     created_at: DateTime,
 ) -> bson::error::Result<Event> {
-    let mut event = Event {
-        id,
-        topic: String::new(),
-        data: RawBson::Null,
-        publisher: None,
-        headers: Default::default(),
-        created_at,
-        expires_at: None,
-    };
+    let mut event = blank_event(id, created_at);
     for element in document {
         let (name, value) = element?;
         match (name.as_str(), value) {
@@ -168,6 +165,25 @@ impl Store {
         read_within(self.find_events_by_id(ids).await?, budget).await
     }
 
+    /// An event to show, and its position if it has a sequence. In place of data that cannot be read,
+    /// it has a text that says why.
+    pub(crate) async fn event(&self, id: &EventId) -> Result<Option<(Event, Option<Position>)>> {
+        let shown = |document: &RawDocument| {
+            let StoredEvent { position, created_at, event, .. } = StoredEvent::decode(document);
+            let printable = event.and_then(|event| {
+                let written = serde_json::to_writer(std::io::sink(), &Plain(event.payload(None)));
+                written.map(|()| event).map_err(|error| error.to_string())
+            });
+            let event = printable.unwrap_or_else(|cause| Event {
+                topic: document.get_str("topic").unwrap_or_default().into(),
+                data: format!("(it cannot be read: {cause})").into(),
+                ..blank_event(id.clone(), created_at)
+            });
+            Some((event, Some(position).filter(|position| !position.is_start())))
+        };
+        Ok(collect(self.find_events_by_id(&[id]).await?, shown).await?.pop())
+    }
+
     /// When each of these events was made and expires, and its size, without its data.
     pub(crate) async fn load_event_times(&self, ids: &[&EventId]) -> Result<Vec<StoredEvent>> {
         let times =
@@ -211,7 +227,9 @@ impl Store {
             doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
             doc! {"$project": {"_id": 1}},
         ];
-        let mut stream = self.events.watch().pipeline(pipeline).await?.with_type::<Document>();
+        // MongoDB refuses a change stream with any other read concern.
+        let watch = self.events.watch().pipeline(pipeline).read_concern(ReadConcern::majority());
+        let mut stream = watch.await?.with_type::<Document>();
         // Events stored before the stream opened have had no notice.
         let mut inserted = true;
         while on_insert(inserted) && stream.is_alive() {

@@ -19,7 +19,7 @@ use crate::model::{EventId, Invalid, Position, SubscriptionKey};
 /// Deliveries read through the status index in one search, and again through `_id` if that many
 /// were not enough.
 pub const HISTORY_BUDGET: u64 = 25_000;
-const MAX_LIMIT: u32 = 500;
+pub const MAX_HISTORY_LIMIT: u32 = 500;
 /// How far the clock that made an attempt's id may be behind the server's.
 const CLOCK_SLACK_MS: i64 = 300_000;
 
@@ -113,8 +113,8 @@ pub(super) fn time_of_uuid(id: &str) -> Option<DateTime> {
 impl Store {
     pub async fn history(&self, query: &HistoryQuery) -> Result<HistoryPage> {
         let limit = query.limit.unwrap_or(100);
-        let bounds = format!("must be from 1 to {MAX_LIMIT}");
-        Invalid::unless((1..=MAX_LIMIT).contains(&limit), "limit", bounds)?;
+        let bounds = format!("must be from 1 to {MAX_HISTORY_LIMIT}");
+        Invalid::unless((1..=MAX_HISTORY_LIMIT).contains(&limit), "limit", bounds)?;
         let (sources, partial) = match &query.event_id {
             Some(id) => (self.sources_of_event(query, id).await?, false),
             None => self.sources_within_budget(query).await?,
@@ -245,18 +245,6 @@ impl Store {
         ];
         let cursor = self.deliveries.aggregate(stages).hint(DELIVERIES_BY_STATUS.hint()).await?;
         Ok(collect(cursor, super::deliveries::event_id_of).await?.pop())
-    }
-
-    /// An event by its id, and its position if it has a sequence.
-    pub(crate) async fn event(
-        &self,
-        id: &EventId,
-    ) -> Result<Option<(crate::model::Event, Option<Position>)>> {
-        let Some(stored) = self.load_events(&[id], true).await?.events.pop() else {
-            return Ok(None);
-        };
-        let event = stored.event.map_err(super::Error::Undecodable)?;
-        Ok(Some((event, Some(stored.position).filter(|position| !position.is_start()))))
     }
 }
 

@@ -62,6 +62,10 @@ pub struct IndexReport {
     pub collection: String,
     pub name: &'static str,
     pub state: IndexState,
+    /// Node Pulse builds it too.
+    pub in_node: bool,
+    /// Backlogs are counted through it.
+    pub counts_backlog: bool,
 }
 
 impl IndexReport {
@@ -205,6 +209,9 @@ impl Store {
                 collection: collection.name().into(),
                 name: index.name,
                 state: index.state(&listed),
+                in_node: collection.name() != self.workers.name()
+                    && ![PENDING_BY_DUE_TIME, BATCHES_BY_SEQUENCE, HEADS].contains(&index.keys),
+                counts_backlog: [EVENTS_BY_POSITION, DELIVERIES_BY_STATUS].contains(&index.keys),
             }));
         }
         Ok(reports)

@@ -6,7 +6,7 @@ use bson::{Bson, DateTime, Document, bson, doc};
 
 use super::{
     DeliveryStatus::{self, DeadLetter, Pending, Processing, Success},
-    Result, Store,
+    Lock, Result, Store,
     deliveries::by_events,
     indexes::{BY_ID, DELIVERIES_BY_EVENT},
     query::{merged, statement},
@@ -17,8 +17,6 @@ use crate::model::{EventId, Failure, LockToken, SubscriptionKey, new_uuid};
 /// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
 pub(super) const EXPIRY_HELD: DateTime = DateTime::from_millis(253_402_214_400_000);
 
-pub(super) const LOCK_FIELDS: [&str; 6] =
-    ["startedAt", "lockOwner", "lockToken", "lockedAt", "lockedUntil", "heartbeatAt"];
 const OPEN_FIELDS: [&str; 5] =
     ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "suspectSince"];
 
@@ -65,7 +63,7 @@ impl Completion {
         let (mut fields, failure) = match &self.outcome {
             Outcome::HandBack => {
                 let unset: Document =
-                    LOCK_FIELDS.iter().map(|it| (it.to_string(), "".into())).collect();
+                    Lock::field_names().iter().map(|it| (it.to_string(), "".into())).collect();
                 let queued = doc! {"status": Pending, "updatedAt": now};
                 return bson!({"$set": queued, "$inc": {"attempt": -1}, "$unset": unset});
             }
@@ -105,7 +103,7 @@ impl Completion {
 }
 
 fn lock_fields_and(more: &[&'static str]) -> Vec<&'static str> {
-    [&LOCK_FIELDS, more].concat()
+    [&Lock::field_names(), more].concat()
 }
 
 fn terminal(status: DeliveryStatus, now: DateTime, expiry: Option<DateTime>) -> Document {
@@ -132,7 +130,7 @@ fn attempt_entry(now: DateTime, failure: Option<&Failure>) -> Document {
         "createdAt": "$attemptCreatedAt",
         "nextAttemptAt": "$nextAttemptAt",
     };
-    entry.extend(LOCK_FIELDS.map(|name| (name.to_string(), format!("${name}").into())));
+    entry.extend(Lock::field_names().map(|name| (name.to_string(), format!("${name}").into())));
     entry.insert("endedAt", now);
     entry.insert("durationMs", doc! {"$max": [0, {"$subtract": [now, "$startedAt"]}]});
     if let Some(failure) = failure {

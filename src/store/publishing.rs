@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bson::{RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
+use bson::{Bson, RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
 use mongodb::{ClientSession, error::ErrorKind, options::ReadConcern};
 
 use super::{
@@ -15,7 +15,9 @@ use super::{
     indexes::BY_ID,
     query::{any_of, collect},
 };
-use crate::model::{EventId, Invalid, MAX_EVENT_BYTES, NewEvent, check_name, json::field_name};
+use crate::model::{
+    EventId, Invalid, MAX_EVENT_BYTES, NewEvent, check_headers, check_name, json::field_name,
+};
 
 /// A valid event in the stored format.
 #[derive(Debug, Clone)]
@@ -33,6 +35,23 @@ impl EventDocument {
     pub fn size(&self) -> usize {
         self.bytes.as_bytes().len()
     }
+
+    /// `other` has the same id. To pass over an event that differs from it would lose the event.
+    fn repeats(&self, other: &RawDocument) -> Result<()> {
+        let both = |name| [&**self.bytes, other].map(|event| event.get(name).ok().flatten());
+        let ([topic, other_topic], data) = (both("topic"), both("data"));
+        if topic != other_topic {
+            return Err(Error::EventIdTaken(self.id.clone()));
+        }
+        // By bytes, in which NaN equals itself, or else by value, in which keys have no order.
+        let [bytes, other_bytes] = data.map(|data| data.map(|data| rawdoc! {"": data}));
+        let value = |index: usize| Bson::try_from(data[index]?).ok();
+        if bytes == other_bytes || value(0).is_some_and(|own| Some(own) == value(1)) {
+            Ok(())
+        } else {
+            Err(Error::EventIdReused(self.id.clone()))
+        }
+    }
 }
 
 impl Store {
@@ -45,6 +64,7 @@ impl Store {
     ) -> Result<EventDocument, Invalid> {
         check_name("topic", &event.topic)?;
         check_name("id", event.id.as_str())?;
+        check_headers(&event.headers)?;
         let now = self.now();
         let mut bytes = rawdoc! {
             "_id": event.id.as_str(),
@@ -73,8 +93,8 @@ impl Store {
         Ok(EventDocument { id: event.id.clone(), bytes: Arc::new(bytes) })
     }
 
-    /// Stores events in order, and answers for each whether it is new. One whose id is already
-    /// stored in its topic is not. The outer error leaves open which events were stored.
+    /// Stores events in order, and answers for each whether it is new. One that is already stored,
+    /// with the same id, topic and data, is not. The outer error leaves open which events were stored.
     pub async fn insert_events(&self, events: &[EventDocument]) -> Result<Vec<Result<bool>>> {
         let collection = self.events.clone_with_type::<RawDocumentBuf>();
         let mut results = vec![Ok(true); events.len()];
@@ -101,11 +121,13 @@ impl Store {
                 code => Err(Error::WriteRefused { code, message: refusal.message.clone() }),
             };
             // One repeat suggests more, as when a file is published again.
-            let topics = self.stored_topics(unstored.iter().map(|(it, _)| &it.id)).await?;
-            for (index, (event, result)) in unstored.into_iter().enumerate().rev() {
-                match topics.get(&event.id) {
-                    Some(topic) if topic == event.bytes.get_str("topic")? => *result = Ok(false),
-                    Some(_) => *result = Err(Error::EventIdTaken(event.id.clone())),
+            let suspects: Vec<_> = unstored.iter().map(|(event, _)| *event).collect();
+            let stored = self.compare_with_stored(&suspects).await?;
+            for (index, ((event, result), stored)) in
+                unstored.into_iter().zip(stored).enumerate().rev()
+            {
+                match stored {
+                    Some(repeats) => *result = repeats.map(|()| false),
                     None if index > 0 => waiting.push_front((event, result)),
                     None => {}
                 }
@@ -115,34 +137,39 @@ impl Store {
         Ok(results)
     }
 
-    /// Of those of the events that a majority has. Uses the `_id` index.
-    async fn stored_topics(
+    /// For each event whose id a majority has stored, whether it repeats that event. Uses the
+    /// `_id` index.
+    async fn compare_with_stored(
         &self,
-        ids: impl Iterator<Item = &EventId>,
-    ) -> Result<HashMap<EventId, String>> {
+        events: &[&EventDocument],
+    ) -> Result<Vec<Option<Result<()>>>> {
         /// With ids of the greatest length, the query stays below 16 MB.
         const MOST: usize = 10_000;
-        let find = self.events.find(doc! {"_id": any_of(ids.take(MOST))}).hint(BY_ID.hint());
-        let stored =
-            find.projection(doc! {"topic": 1}).read_concern(ReadConcern::majority()).await?;
-        let topic = |it: &RawDocument| {
-            Some((it.get_str("_id").ok()?.into(), it.get_str("topic").unwrap_or_default().into()))
-        };
-        Ok(collect(stored, topic).await?.into_iter().collect())
+        let (asked, mut places) = (&events[..events.len().min(MOST)], HashMap::<_, Vec<_>>::new());
+        for (place, event) in asked.iter().enumerate() {
+            places.entry(event.id.as_str()).or_default().push(place);
+        }
+        let find = self.events.find(doc! {"_id": any_of(asked.iter().map(|it| &it.id))});
+        let find = find.hint(BY_ID.hint()).projection(doc! {"topic": 1, "data": 1});
+        let mut verdicts = vec![None; events.len()];
+        collect(find.read_concern(ReadConcern::majority()).await?, |stored| {
+            for &place in places.get(stored.get_str("_id").ok()?)? {
+                verdicts[place] = Some(events[place].repeats(stored));
+            }
+            Some(())
+        })
+        .await?;
+        Ok(verdicts)
     }
 
-    /// Those of the events whose ids are stored with other data. Uses the `_id` index.
-    pub async fn differing_repeats(&self, events: &[&EventDocument]) -> Result<Vec<EventId>> {
-        let by_id: HashMap<_, _> = events.iter().map(|it| (it.id.as_str(), &it.bytes)).collect();
-        let filter = doc! {"_id": any_of(events.iter().map(|it| &it.id))};
-        let stored = self.events.find(filter).hint(BY_ID.hint()).projection(doc! {"data": 1});
-        // As bytes, since NaN differs from itself.
-        let data = |event: &RawDocument| Some(rawdoc! {"data": event.get("data").ok()??});
-        collect(stored.await?, |stored| {
-            let id = stored.get_str("_id").ok()?;
-            (data(stored) != data(by_id.get(id)?)).then(|| id.into())
-        })
-        .await
+    /// The place of the first event whose id belongs to another, stored or among these.
+    pub async fn first_reused_id(&self, events: &[EventDocument]) -> Result<Option<usize>> {
+        let stored = self.compare_with_stored(&Vec::from_iter(events)).await?;
+        let mut firsts = HashMap::new();
+        Ok(events.iter().zip(stored).position(|(event, stored)| {
+            let first = firsts.entry(&event.id).or_insert(event);
+            stored.unwrap_or_else(|| event.repeats(&first.bytes)).is_err()
+        }))
     }
 
     /// Stores events as part of the caller's transaction. The driver's error is kept whole, with

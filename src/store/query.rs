@@ -10,7 +10,7 @@ use super::{Error, Result, Store, error::DUPLICATE_KEY};
 use crate::model::{EventId, Position, SubscriptionKey};
 
 /// An index's key pattern. Hints use it, since older installations name some indexes differently.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Keys(pub &'static [&'static str]);
 
 impl Keys {

@@ -1,7 +1,7 @@
 //! What one worker runs. The operator passes it to a pod as JSON, and `pulse worker -f` makes it
 //! from a manifest. It names Secrets and never holds their values.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +9,7 @@ use crate::{
     model::{Envelope, Invalid, SubscriptionKey},
     runtime::Tuning,
     sink::Format,
+    store::{check_database, check_prefix},
 };
 
 pub const CONFIG_ENV: &str = "PULSE_WORKER_CONFIG";
@@ -97,17 +98,21 @@ impl WorkerConfig {
         serde_json::from_str(json).map_err(invalid)
     }
 
-    /// Every Secret that it names, once each.
-    pub fn secret_names(&self) -> std::collections::BTreeSet<&str> {
-        let mut names = vec![&self.mongodb.uri.name];
+    /// Every Secret that it names, with the keys that it names there.
+    pub fn secrets(&self) -> BTreeMap<&str, Vec<&str>> {
+        let (mut secrets, mut keys) = (BTreeMap::<_, Vec<_>>::new(), vec![&self.mongodb.uri]);
         if let Some(sink) = &self.sink {
-            names.extend(sink.signing_secret.iter().map(|it| &it.name).chain(&sink.tls_secret));
-            names.extend(sink.headers.iter().filter_map(|(_, source)| match source {
-                HeaderSource::Secret(secret) => Some(&secret.name),
+            secrets.extend(sink.tls_secret.as_deref().map(|name| (name, Vec::new())));
+            keys.extend(&sink.signing_secret);
+            keys.extend(sink.headers.iter().filter_map(|(_, source)| match source {
+                HeaderSource::Secret(secret) => Some(secret),
                 HeaderSource::Value(_) => None,
             }));
         }
-        names.into_iter().map(String::as_str).collect()
+        for SecretKey { name, key } in keys {
+            secrets.entry(name.as_str()).or_default().push(key.as_str());
+        }
+        secrets
     }
 
     pub fn tuning(&self) -> Tuning {
@@ -126,6 +131,9 @@ impl WorkerConfig {
     pub fn validate(&self) -> Result<(), Invalid> {
         self.subscription.validate()?;
         self.tuning().validate()?;
+        check_prefix(&self.mongodb.collection_prefix)
+            .and(self.mongodb.database.as_deref().map_or(Ok(()), check_database))
+            .map_err(|it| Invalid::new(format!("mongodb.{}", it.field), it.problem))?;
         let Some(sink) = &self.sink else { return Ok(()) };
         crate::sink::parse_url(&sink.url)?;
         Invalid::unless(sink.timeout_ms > 0, "sink.timeoutMs", "must be more than 0")?;

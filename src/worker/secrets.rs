@@ -14,22 +14,19 @@ use crate::{
 pub struct Secrets(pub BTreeMap<String, BTreeMap<String, Vec<u8>>>);
 
 impl Secrets {
-    /// Adds those of the named Secrets that have a folder in `dir`, laid out as a volume is.
-    pub fn read_mounted<'a>(
+    /// Adds a Secret from a folder with a file for each key, if the folder exists. It reads only these
+    /// keys and those of TLS files, since the folder may hold anything.
+    pub fn read_mounted(
         &mut self,
-        dir: &Path,
-        names: impl IntoIterator<Item = &'a str>,
+        name: &str,
+        folder: &Path,
+        keys: &[&str],
     ) -> std::io::Result<()> {
-        for name in names.into_iter().filter(|name| dir.join(name).is_dir()) {
-            let mut data = BTreeMap::new();
-            for entry in std::fs::read_dir(dir.join(name))? {
-                let entry = entry?;
-                if entry.path().is_file() {
-                    let key = entry.file_name().to_string_lossy().into_owned();
-                    data.insert(key, std::fs::read(entry.path())?);
-                }
-            }
-            self.0.insert(name.into(), data);
+        if folder.is_dir() {
+            let present =
+                keys.iter().chain(&TlsFiles::KEYS).filter(|key| folder.join(key).is_file());
+            let data = present.map(|key| Ok((key.to_string(), std::fs::read(folder.join(key))?)));
+            self.0.insert(name.into(), data.collect::<std::io::Result<_>>()?);
         }
         Ok(())
     }
@@ -67,14 +64,8 @@ impl Secrets {
             HeaderSource::Secret(secret) => Ok((name.clone(), self.text("sink.headers", secret)?)),
         };
         let headers: Vec<_> = sink.headers.iter().map(header).collect::<Result<_, Invalid>>()?;
-        // The last word, which follows a scheme such as Bearer.
-        let credentials =
-            sink.headers.iter().zip(&headers).filter_map(|((_, source), (_, value))| {
-                value
-                    .split_whitespace()
-                    .last()
-                    .filter(|_| matches!(source, HeaderSource::Secret(_)))
-            });
+        let sources = sink.headers.iter().map(|(_, source)| source).zip(&headers);
+        let secret = sources.filter(|(source, _)| matches!(source, HeaderSource::Secret(_)));
         let signing = sink.signing_secret.as_ref().map(|it| self.text("sink.signingSecretRef", it));
         let tls = sink.tls_secret.as_ref().map(|name| self.tls("sink.tlsSecretRef", name));
         Ok(SinkOptions {
@@ -83,7 +74,7 @@ impl Secrets {
             format: sink.format,
             envelope: sink.envelope,
             batch,
-            credentials: credentials.map(Into::into).collect(),
+            credentials: secret.map(|(_, (_, value))| value.clone()).collect(),
             headers,
             signing_keys: signing.transpose()?,
             tls: tls.transpose()?,

@@ -118,10 +118,10 @@ impl Supervisor {
             |old: Arc<Running>| drop(retiring.spawn(async move { old.consumer.stop().await }));
         let mut logged = String::new();
         // Spawned, so that a stop need not wait for an index build or a dead server.
-        while let Some(Ok(started)) =
+        while let Some(started) =
             stopping.run_until_cancelled(tokio::spawn(self.clone().start())).await
         {
-            match started {
+            match started.unwrap_or_else(|panic| Err(Invalid::new("start", panic).into())) {
                 Ok(None) => {}
                 Ok(Some(running)) => {
                     tracing::info!(subscription = %self.key(), "running");
@@ -183,8 +183,11 @@ impl Supervisor {
         let Assignment { config, secrets, secrets_dir, .. } = &self.assignment;
         let mut secrets = secrets.clone();
         if let Some(dir) = secrets_dir {
-            let read = secrets.read_mounted(dir, config.secret_names());
-            read.map_err(|error| Invalid::new(dir.display().to_string(), error))?;
+            for (name, keys) in config.secrets() {
+                let folder = dir.join(name);
+                let read = secrets.read_mounted(name, &folder, &keys);
+                read.map_err(|error| Invalid::new(folder.display().to_string(), error))?;
+            }
         }
         Ok(Resolved {
             connection: secrets.connection(&config.mongodb)?,

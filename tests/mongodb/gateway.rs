@@ -171,7 +171,21 @@ async fn each_bad_request_is_refused_by_name_and_stores_nothing() {
         (gateway.json(nested(99)), 400, "deeper than 98"),
         (gateway.json(nested(10_000)), 400, "recursion limit"),
         (gateway.json(1).header("Idempotency-Key", ""), 400, "Idempotency-Key"),
-        (gateway.json(1).header("Pulse-Header-A", "a".repeat(5000)), 413, "headers"),
+        (gateway.json(1).header("Pulse-Header-A", "%C3%A9".repeat(700)), 413, "headers"),
+        (
+            (0..65).fold(gateway.json(1), |it, n| it.header(format!("Pulse-Header-{n}"), n)),
+            413,
+            "64 headers",
+        ),
+        (gateway.json("[18446744073709551617]"), 400, "beyond 64 bits"),
+        (
+            gateway.post(
+                "application/cloudevents-batch+json",
+                json!([1, 2].map(|n| cloud_event("a", json!(n)))),
+            ),
+            422,
+            "event 2",
+        ),
         (gateway.json(" ".repeat(30_001)), 413, "30000 bytes"),
         (gateway.post("application/jsonl", "1\n".repeat(1001)), 413, "1000 events"),
         (gateway.post("application/jsonl", "1\n\n{\n2"), 400, "line 3"),
@@ -249,6 +263,18 @@ async fn changed_secrets_take_effect_and_a_broken_one_changes_nothing() {
     gateway.process.set_secret("gateway/tokens", "");
     until_equal("the withdrawn token", 401, async || send(gateway.json(1)).await.0).await;
     assert!(!gateway.process.log().contains(SHOP));
+}
+
+#[tokio::test]
+async fn connections_past_the_limit_are_closed_until_others_end() {
+    let db = TestDb::new().await;
+    let (gateway, mut held) = (Gateway::start(&db, &[]).await, Vec::new());
+    for _ in 0..=4096 {
+        held.push(tokio::net::TcpStream::connect(&gateway.address).await.unwrap());
+    }
+    assert!(gateway.json(1).send().await.is_err());
+    drop(held);
+    eventually("an answer", async || gateway.json(1).send().await).await;
 }
 
 #[tokio::test]

@@ -1,6 +1,16 @@
 //! The HTTP sink: its requests, and what it makes of each answer.
 
-use std::{convert::Infallible, fs, path::Path, process::Stdio, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fs,
+    path::Path,
+    process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{
     body::Body,
@@ -63,9 +73,11 @@ async fn each_answer_has_its_outcome() {
         assert!(matches!(verdict(&url, n).await, Verdict::Reject(_)), "{n}");
     }
     for n in [301, 307, 401, 404, 408, 429, 500, 503] {
-        let Verdict::Retry { failure, after } = verdict(&url, n).await else { panic!("{n}") };
+        let Verdict::Retry { failure, after, unavailable } = verdict(&url, n).await else {
+            panic!("{n}")
+        };
         assert_eq!(failure.message, format!("{} because", StatusCode::from_u16(n).unwrap()));
-        assert_eq!(after, Some(Duration::from_secs(7)));
+        assert_eq!((after, unavailable), (Some(Duration::from_secs(7)), matches!(n, 429 | 503)));
     }
     assert_eq!(sink.requests().len(), 16, "a redirect was followed");
     for (n, name) in [(HANG, "Timeout"), (RESET, "BrokenConnection")] {
@@ -176,23 +188,72 @@ async fn odd_names_and_every_bson_type_reach_the_sink_as_text() {
 #[tokio::test]
 async fn a_credential_that_a_sink_repeats_is_neither_stored_nor_logged() {
     let echo = async |it: Request| {
-        (StatusCode::BAD_REQUEST, format!("{:?} is unknown", it.header("authorization")))
+        (
+            StatusCode::BAD_REQUEST,
+            format!("{} is unknown: hunter2, long-secret", it.header("authorization")),
+        )
     };
     let (db, sink) = (TestDb::new().await, Sink::start(echo).await);
-    let headers = json!([{"name": "Authorization", "secretRef": {"name": "sink", "key": "token"}}]);
+    let headers = ["authorization", "cookie"]
+        .map(|it| json!({"name": it, "secretRef": {"name": "sink", "key": it}}));
     let manifest = db.manifest(json!({"sink": {"url": sink.url(), "headers": headers}}));
     let worker = WorkerProcess::start(
         &[manifest],
-        &[("mongodb/uri", &db.uri), ("sink/token", "Bearer hunter2")],
+        &[
+            ("mongodb/uri", &db.uri),
+            ("sink/authorization", "Bearer hunter2"),
+            ("sink/cookie", "session=long-secret; a=b"),
+        ],
         |_| {},
     );
     let id = db.publish(0..1).await.remove(0);
     db.wait_status("v2-error", 1).await;
     assert_eq!(
         error_field(&db.delivery(&id).await, "message"),
-        r#"400 Bad Request "Bearer ***" is unknown"#
+        "400 Bad Request *** is unknown: ***, ***"
     );
     assert!(worker.log().contains("is unknown") && !worker.log().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn a_lone_event_outlasts_a_sink_that_says_it_is_unavailable() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let down_for_six_calls = move |_| {
+        let down = calls.fetch_add(1, Relaxed) < 6;
+        std::future::ready(if down { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK })
+    };
+    let (db, sink) = (TestDb::new().await, Sink::start(down_for_six_calls).await);
+    let _worker = db.worker(json!({"sink": {"url": sink.url()}, "retryDelayMs": 10}));
+    let id = db.publish(0..1).await.remove(0);
+    until_equal("ended deliveries", 1, async || {
+        db.count("deliveries", doc! {"finalAttempt": 4}).await
+    })
+    .await;
+    assert_eq!(db.delivery(&id).await.get_str("status").unwrap(), "v2-success");
+}
+
+#[tokio::test]
+async fn the_envelope_is_taken_off_in_cloudevents_too() {
+    for (batch_size, place) in [(json!(null), "/n"), (json!(5), "/0/data/n")] {
+        let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+        db.publisher().await.publish(TOPIC, &json!({"params": {"n": 7}})).await.unwrap();
+        let sink_spec = json!({"url": sink.url(), "envelope": "echoes"});
+        let _worker = db.worker(json!({"sink": sink_spec, "batchSize": batch_size}));
+        assert_eq!(sink.wait_requests(1).await[0].json().pointer(place), Some(&json!(7)));
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_in_the_environment_gets_no_call_to_loopback() {
+    let (db, sink, proxy) = (TestDb::new().await, Sink::accepting().await, Sink::accepting().await);
+    let manifest = db.manifest(json!({"sink": {"url": sink.url()}}));
+    let _worker = WorkerProcess::start(&[manifest], &[("mongodb/uri", &db.uri)], |command| {
+        command.env_remove("NO_PROXY").env_remove("no_proxy");
+        command.env("HTTP_PROXY", format!("http://{}", proxy.address));
+    });
+    db.publish(0..1).await;
+    db.wait_status("v2-success", 1).await;
+    assert_eq!((sink.requests().len(), proxy.requests().len()), (1, 0));
 }
 
 fn make_certificates(dir: &Path) {

@@ -136,3 +136,16 @@ async fn it_prints_its_resource_definition_and_its_completions() {
     );
     assert!(printed(&["completions", "bash"]).await.contains("dead-letters"));
 }
+
+#[tokio::test]
+async fn a_manifest_can_name_its_key_and_its_database_and_be_paused() {
+    let db = TestDb::new().await;
+    let uri_of_another = db.uri.replacen(db.db.name(), "another", 1);
+    let mongodb = json!({"secretRef": {"name": "mongodb", "key": "url"}, "database": db.db.name()});
+    let manifest = db.manifest(json!({"mongodb": mongodb, "paused": true}));
+    let _worker = WorkerProcess::start(&[manifest], &[("mongodb/url", &uri_of_another)], |_| {});
+    until_equal("paused", Some(true), async || {
+        db.store.worker_reports(&db.key()).await.unwrap().pop().map(|report| report.paused)
+    })
+    .await;
+}

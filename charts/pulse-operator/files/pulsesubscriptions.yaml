@@ -404,7 +404,7 @@ spec:
                   resources:
                     description: >-
                       The worker container's `requests` and `limits`, as in a pod. If absent, it
-                      requests 10m of CPU and 32Mi of memory.
+                      requests 10m of CPU and 64Mi of memory.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
@@ -784,7 +784,7 @@ spec:
         type: object
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
-          message: metadata.name may have at most 63 characters
+          message: "metadata.name: must be at most 63 characters long"
         - rule: "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) || (self.spec.offsetReset == self.status.settings.offsetReset && self.spec.delivery == self.status.settings.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == self.status.settings.?maxRetries.orValue(self.status.settings.delivery == 'at-most-once' ? 0 : 3) && self.spec.retryDelayMs == self.status.settings.retryDelayMs && self.spec.retryBackoffMultiplier == self.status.settings.retryBackoffMultiplier && self.spec.?ordered.orValue(self.status.settings.ordered) == self.status.settings.?ordered.orValue(self.status.settings.ordered) && self.spec.?batchSize.orValue(0) == self.status.settings.?batchSize.orValue(0) && (has(self.spec.orderingKey) ? has(self.status.settings.orderingKey) && self.spec.orderingKey == self.status.settings.orderingKey : !has(self.status.settings.orderingKey))) || (self.spec.configVersion == oldSelf.spec.configVersion && self.spec.offsetReset == oldSelf.spec.offsetReset && self.spec.delivery == oldSelf.spec.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == oldSelf.spec.?maxRetries.orValue(oldSelf.spec.delivery == 'at-most-once' ? 0 : 3) && self.spec.retryDelayMs == oldSelf.spec.retryDelayMs && self.spec.retryBackoffMultiplier == oldSelf.spec.retryBackoffMultiplier && self.spec.?ordered.orValue(self.status.settings.ordered) == oldSelf.spec.?ordered.orValue(self.status.settings.ordered) && self.spec.?batchSize.orValue(0) == oldSelf.spec.?batchSize.orValue(0) && (has(self.spec.orderingKey) ? has(oldSelf.spec.orderingKey) && self.spec.orderingKey == oldSelf.spec.orderingKey : !has(oldSelf.spec.orderingKey)))"
           message: "this configVersion is already stored with other settings: raise spec.configVersion to change them"
     served: true

@@ -6,7 +6,8 @@ mod yaml;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fs, io,
+    fs,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
@@ -53,6 +54,16 @@ impl std::fmt::Display for Problem {
 #[error("{}", .0.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))]
 pub struct Problems(pub Vec<Problem>);
 
+fn read_text(input: impl Read) -> io::Result<String> {
+    const MOST_MIB: u64 = 16;
+    let mut bounded = input.take((MOST_MIB << 20) + 1);
+    let text = io::read_to_string(&mut bounded);
+    if bounded.limit() == 0 {
+        return Err(io::Error::other(format!("it is larger than {MOST_MIB} MiB; split it")));
+    }
+    text
+}
+
 impl Manifests {
     /// Each path is a file, a folder of `.yaml`, `.yml` and `.json` files, or `-`. Finding no
     /// subscription at all is a problem too.
@@ -95,7 +106,7 @@ impl Manifests {
 
     fn add_path(&mut self, path: &Path) -> io::Result<()> {
         if path == "-" {
-            self.add_text("standard input", io::read_to_string(io::stdin()));
+            self.add_text("standard input", read_text(io::stdin()));
         } else if path.is_dir() {
             let files = fs::read_dir(path)?.map(|entry| Ok(entry?.path()));
             let mut files = files.collect::<io::Result<Vec<_>>>()?;
@@ -110,7 +121,7 @@ impl Manifests {
             files.sort();
             files.iter().try_for_each(|file| self.add_path(file))?;
         } else {
-            self.add_text(&path.display().to_string(), fs::read_to_string(path));
+            self.add_text(&path.display().to_string(), fs::File::open(path).and_then(read_text));
         }
         Ok(())
     }
@@ -169,7 +180,8 @@ impl Manifests {
             match BASE64_STANDARD.decode(encoded) {
                 Ok(bytes) => _ = data.insert(key.clone(), bytes),
                 Err(_) => tracing::warn!(
-                    "{file}:{}: data.{}: is not base64, so this key of the Secret is left out",
+                    "{}:{}: data.{}: is not base64, so this key of the Secret is left out",
+                    printable(file),
                     document.line_of(&format!("data.{key}")),
                     printable(key),
                 ),

@@ -56,6 +56,14 @@ fn a_problem_names_its_file_line_and_field() {
         ("PulseSubscription", "PulseSubscriptions", "app.yaml:4: kind: must be"),
         ("pulse-operator.dev", "pulse.dev", "app.yaml:3: apiVersion: must be"),
         ("{name: orders}", "{name: orders", "app.yaml:"),
+        ("orders", "My_Orders", "app.yaml:5: metadata.name: must match"),
+        ("orders", &"n".repeat(64), "app.yaml:5: metadata.name: must be at most 63"),
+        (
+            "mongodb}",
+            "mongodb}, collectionPrefix: system",
+            "app.yaml:7: spec.mongodb.collectionPrefix:",
+        ),
+        ("spec:", &"#".repeat(17 << 20), "app.yaml: it is larger than 16 MiB"),
     ] {
         let found = problems(&format!("kind: Service\n---\n{}", ORDERS.replace(from, to)));
         assert!(found.len() == 1 && found[0].starts_with(expected), "{expected}: {found:?}");

@@ -1,7 +1,7 @@
 //! `BacklogHealthy`. Its messages name limits and not readings, so they stay put while the cause does.
 
 use super::{Backlog, Observation, Problem, Report};
-use crate::model::LAST_PART_OF_LIFE;
+use crate::model::is_near_expiry;
 
 /// The most urgent thing that is wrong with the backlog.
 pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Option<Problem> {
@@ -22,17 +22,13 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         "Check the sink, or raise spec.workers.replicas or spec.maxConcurrency"
     };
 
-    if let (Some(published), Some(expires)) = (oldest, backlog.oldest_expires) {
-        let (left, life) = (
-            expires.as_second() - seen.now.as_second(),
-            expires.as_second() - published.as_second(),
-        );
-        if left <= life / i64::from(LAST_PART_OF_LIFE) {
-            let message = format!(
-                "Undelivered events are about to reach their time to live and be lost. {step}"
-            );
-            return Some(Problem::waiting("NearExpiry", message));
-        }
+    let date = |time: jiff::Timestamp| bson::DateTime::from_millis(time.as_millisecond());
+    if let (Some(published), Some(expires)) = (oldest, backlog.oldest_expires)
+        && is_near_expiry(date(published), date(expires), date(seen.now))
+    {
+        let message =
+            format!("Undelivered events are about to reach their time to live and be lost. {step}");
+        return Some(Problem::waiting("NearExpiry", message));
     }
     if let Some(report) =
         live().filter(|report| report.sink_unavailable).min_by_key(|report| &report.pod)

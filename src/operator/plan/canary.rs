@@ -96,8 +96,8 @@ pub fn judge(
         return Verdict::Abort("CanaryFailing", trouble.message.clone());
     }
     let Some(Time(ready_since)) = figures.ready_since else {
-        let detail = trouble.map(|trouble| format!(". {}", trouble.message)).unwrap_or_default();
-        return Verdict::Blocked("CanaryStarting", format!("The canary is not ready{detail}"));
+        let detail = trouble.map_or("If this lasts, read its log".into(), |it| it.message);
+        return Verdict::Blocked("CanaryStarting", format!("The canary is not ready. {detail}"));
     };
     if promoted {
         return Verdict::Promote("a person asked for it".into());
@@ -121,7 +121,9 @@ pub fn judge(
     match overload(database.load, limits) {
         Some(busy) => Verdict::Blocked(
             "DatabaseBusy",
-            format!("The canary has passed, but promotion waits. {busy}"),
+            format!(
+                "The canary has passed, but promotion waits. {busy}; lower its load, or raise that limit"
+            ),
         ),
         None => Verdict::Promote(passed),
     }

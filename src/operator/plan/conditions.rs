@@ -1,13 +1,15 @@
 //! Turns what was seen and planned into the status's conditions and counts.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
-use kube::ResourceExt;
 
 use super::{
     Database, Document, Indexes, Observation, Ownership, Problem, Versions, backlog, rollout,
 };
 use crate::crd::{Phase, Status};
-use crate::operator::pods;
+use crate::model::truncate;
+
+/// Kubernetes allows a condition's message 32,768 bytes, and a character may take three.
+const LONGEST_MESSAGE: usize = 10_000;
 
 /// The message of good news, or the problem.
 type Finding = Result<(&'static str, String), Problem>;
@@ -24,7 +26,7 @@ pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Statu
     status.observed_generation = seen.resource.metadata.generation.unwrap_or_default();
     status.replicas = stable.replicas;
     status.ready_replicas = stable.ready;
-    status.selector = Some(pods::stable_selector(&seen.resource.name_any()));
+    status.selector = Some(seen.workers.selector.clone());
     status.backlog = counted.map(|backlog| backlog.counts.clone());
     status.node_consumer_active =
         counted.and_then(|backlog| backlog.node_consumer_active.then_some(true));
@@ -65,7 +67,7 @@ pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Statu
             type_: kind.into(),
             status: value.into(),
             reason: reason.into(),
-            message,
+            message: truncate(&message, LONGEST_MESSAGE),
             observed_generation: Some(status.observed_generation),
             last_transition_time: unchanged
                 .map_or(Time(seen.now), |old| old.last_transition_time.clone()),
@@ -154,7 +156,10 @@ fn config_synced(seen: &Observation, document: &Document) -> Finding {
 fn workers_available(seen: &Observation, status: &Status) -> Finding {
     let declared = seen.resource.spec.workers.replicas;
     let Some(stable) = &seen.workers.stable else {
-        return Err(Problem::waiting("NotStarted", "The workers have not been started"));
+        return Err(Problem::waiting(
+            "NotStarted",
+            "The workers have not been started; see the Ready condition",
+        ));
     };
     let counts = format!("{} of {declared} workers are ready", status.ready_replicas);
     if stable.ready >= declared {

@@ -63,6 +63,8 @@ pub struct Workers {
     pub canary: Option<Deployment>,
     /// Every pod that may still run a process, terminating ones included.
     pub pods: Vec<Pod>,
+    /// Selects the stable pods by label.
+    pub selector: String,
     /// Why the declared workers cannot be started.
     pub obstacle: Option<Problem>,
     /// Why Kubernetes refused a Deployment on this pass.

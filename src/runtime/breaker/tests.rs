@@ -23,7 +23,7 @@ impl Bench {
     /// Waits for the next probe, if the breaker is open.
     fn begin(&mut self, event: u32, suspect_since: Option<DateTime>) -> Trial {
         let wait = self.breaker.next_probe(self.now).map_or(Duration::ZERO, |(_, wait)| wait);
-        assert!(wait <= LONGEST_PROBE_DELAY);
+        assert!(wait <= Duration::from_secs(10));
         self.now = self.now.saturating_add_duration(wait + Duration::from_millis(1));
         let probe = self.breaker.next_probe(self.now).map(|(probe, _)| probe);
         let sequence = Timestamp { time: 1, increment: event };
@@ -33,7 +33,7 @@ impl Bench {
 
     fn fail(&mut self, event: u32, suspect_since: Option<DateTime>) -> (Judgement, DateTime) {
         let trial = self.begin(event, suspect_since);
-        self.breaker.failed(&trial, "500", self.now)
+        self.breaker.failed(&trial, "500", false, self.now)
     }
 
     fn succeed(&mut self, event: u32, suspect_since: Option<DateTime>) {
@@ -54,6 +54,20 @@ fn one_event_failing_again_and_again_opens_nothing() {
         assert_eq!(resolved(bench.fail(1, None)), None);
     }
     assert!(bench.breaker.outage().is_none());
+}
+
+#[test]
+fn a_failure_that_is_enough_opens_it_unless_another_event_has_succeeded_since_the_first() {
+    for another_succeeds in [false, true] {
+        let mut bench = Bench::new();
+        let (_, since) = bench.fail(1, None);
+        if another_succeeds {
+            bench.succeed(2, None);
+        }
+        let trial = bench.begin(1, Some(since));
+        bench.breaker.failed(&trial, "503", true, bench.now);
+        assert_eq!(bench.breaker.outage().is_none(), another_succeeds);
+    }
 }
 
 #[test]

@@ -73,10 +73,11 @@ pub(super) async fn run(term: Arc<Term>, subscription: Subscription) {
     }
 }
 
-/// A change stream is only a hint: polling goes on beside it.
+/// A change stream is only a hint: polling goes on beside it, at its slowest.
 pub(super) async fn watch(term: Arc<Term>) {
     let shared = &term.shared;
     let ring = |inserted| {
+        shared.flags.streaming.set(true);
         if inserted {
             shared.discovery.notify_one();
         }
@@ -85,6 +86,9 @@ pub(super) async fn watch(term: Arc<Term>) {
     loop {
         if let Err(error) = shared.store.watch_topic(&shared.key.topic, ring).await {
             tracing::warn!(subscription = %shared.key, %error, "no change stream; polling alone");
+        }
+        if shared.flags.streaming.set(false) {
+            shared.discovery.notify_one();
         }
         if !term.wait(sleep(Duration::from_secs(10))).await {
             return;
@@ -217,7 +221,13 @@ impl Discovery {
             self.span.advance(last, (!written.collided).then_some(digest), read);
             self.pacer.found(count);
         }
-        Ok(Next::At(if more { read } else { self.next_poll() }))
+        Ok(Next::At(match more {
+            true => read,
+            false if shared.flags.streaming.get() && !ordered => {
+                read + shared.tuning().poll_interval
+            }
+            false => self.next_poll(),
+        }))
     }
 
     fn next_poll(&self) -> Instant {

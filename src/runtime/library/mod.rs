@@ -76,7 +76,8 @@ impl Pulse {
     }
 
     /// As [`publish`](Self::publish), with headers, an envelope or an id of your own. After an
-    /// error the event may have been stored; publishing it again with the same id is safe.
+    /// error the event may have been stored; publishing it again with the same id is safe. The
+    /// same id with other data is [`Error::EventIdReused`].
     pub async fn publish_event(&self, event: NewEvent) -> Result<EventId> {
         let id = event.id.clone();
         self.publish_many([event]).await.map(|_| id)

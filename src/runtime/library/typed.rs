@@ -39,7 +39,7 @@ impl HandlerError {
     /// A failed attempt, whose retry waits for `delay` at least.
     pub fn retry_after(delay: Duration, cause: impl Display) -> Self {
         let failure = Failure::new("Error", cause.to_string());
-        Self(Box::new(Verdict::Retry { failure, after: Some(delay) }))
+        Self(Box::new(Verdict::Retry { failure, after: Some(delay), unavailable: false }))
     }
 
     /// Nothing was done, because something that every event needs is down. It costs no attempt,
@@ -65,18 +65,21 @@ struct Typed<T> {
 
 impl<T: DeserializeOwned + 'static> Handler for Typed<T> {
     fn call<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Verdict> {
-        let received = call.events.iter().map(|event| match event.typed(self.envelope) {
-            Ok(event) => Ok(Received { event, attempt: call.attempt }),
-            Err(error) => {
-                Err(Failure::new("UnexpectedPayload", format!("event {}: {error}", event.id)))
+        // A payload of another type makes its batch a dead letter, once the rest are handled.
+        let (mut received, mut at_best) = (Vec::new(), Verdict::Success);
+        for event in call.events {
+            match event.typed(self.envelope) {
+                Ok(event) => received.push(Received { event, attempt: call.attempt }),
+                Err(error) => {
+                    let message = format!("event {}: {error}", event.id);
+                    at_best = Verdict::Reject(Failure::new("UnexpectedPayload", message));
+                }
             }
-        });
-        match received.collect() {
-            Ok(received) => (self.receive)(received)
-                .map(|answer| answer.map_or_else(|error| *error.0, |()| Verdict::Success))
-                .boxed(),
-            Err(failure) => std::future::ready(Verdict::Reject(failure)).boxed(),
         }
+        if received.is_empty() {
+            return std::future::ready(at_best).boxed();
+        }
+        (self.receive)(received).map(|it| it.map_or_else(|error| *error.0, |()| at_best)).boxed()
     }
 
     fn takes_batches(&self) -> bool {

@@ -6,7 +6,8 @@ use crate::{
     model::{Failure, FailureCode, Settings, new_uuid, truncate},
     store::{
         DeliveryStatus::{self, DeadLetter, Pending, Success},
-        outcomes::{EXPIRY_HELD, LOCK_FIELDS},
+        Lock,
+        outcomes::EXPIRY_HELD,
         query::node_number,
     },
 };
@@ -43,7 +44,7 @@ fn bounded(error: &Bson) -> Bson {
 /// An entry of `attempts`. A row that was started and never ended lost its worker.
 fn attempt_entry(row: &Document, now: DateTime) -> Document {
     let kept = ["_id", "attempt", "status", "createdAt", "nextAttemptAt", "endedAt", "durationMs"];
-    let kept = kept.into_iter().chain(LOCK_FIELDS);
+    let kept = kept.into_iter().chain(Lock::field_names());
     let mut entry: Document =
         kept.filter_map(|it| Some((it.into(), row.get(it)?.clone()))).collect();
     if has_status(row, "pending") {

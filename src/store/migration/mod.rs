@@ -18,8 +18,10 @@ use super::{
 };
 use crate::model::SubscriptionKey;
 
+pub(crate) const OLD_FINISHED: [&str; 2] = ["success", "error"];
+pub(crate) const OLD_PENDING: &str = "pending";
 /// In the order of conversion.
-pub(crate) const OLD_STATUSES: [&str; 3] = ["success", "error", "pending"];
+pub(crate) const OLD_STATUSES: [&str; 3] = [OLD_FINISHED[0], OLD_FINISHED[1], OLD_PENDING];
 const BATCH: i64 = 500;
 
 /// How many old deliveries became each thing.

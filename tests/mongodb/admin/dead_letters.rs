@@ -5,7 +5,7 @@ use pulse::EventId;
 use serde_json::json;
 
 use super::{column, on_pair};
-use crate::support::{Inbox, TestDb, quick, until_equal};
+use crate::support::{Inbox, Sink, TOPIC, TestDb, quick, until_equal};
 
 /// Ten events, of which 1, 4 and 7 are dead letters.
 async fn three_dead() -> (TestDb, Vec<EventId>) {
@@ -142,4 +142,27 @@ async fn a_discarded_event_is_never_delivered_again_and_is_cleaned_up() {
 
     db.run(&on_pair(&["dead-letters", "discard", "--all", "--yes"])).await.ok();
     assert_eq!((db.count("deliveries", doc! {}).await, db.count("events", doc! {}).await), (0, 10));
+}
+
+#[tokio::test]
+async fn an_event_that_cannot_be_read_can_be_shown_and_discarded() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let stamp = bson::Timestamp { time: 0, increment: 0 };
+    for (id, data) in [("text", bson::rawbson!("é")), ("nested", bson::rawbson!({"a": "é"}))] {
+        let event = bson::rawdoc! {"_id": id, "topic": TOPIC, "sequence": stamp, "data": data};
+        let mut bytes = event.into_bytes();
+        *bytes.iter_mut().rfind(|byte| **byte != 0).unwrap() = 0xff;
+        let not_utf8 = bson::RawDocumentBuf::from_bytes(bytes).unwrap();
+        let insert = bson::rawdoc! {"insert": "orionjs.pulse.events", "documents": [not_utf8]};
+        db.db.run_raw_command(insert).await.unwrap();
+    }
+    let _worker = db.worker(json!({"sink": {"url": sink.url()}}));
+    db.wait_status("v2-error", 2).await;
+    for id in ["text", "nested"] {
+        let shown = db.run(&on_pair(&["dead-letters", "show", "--id", id])).await.ok();
+        assert!(shown.contains("(it cannot be read: "), "{shown}");
+        assert_eq!(db.json(&["history", "--event", id]).await["groups"][0]["state"], "DeadLetter");
+        db.run(&on_pair(&["dead-letters", "discard", "--id", id, "--yes"])).await.ok();
+    }
+    assert_eq!(db.backlog().await.dead_letters, 0);
 }

@@ -77,3 +77,10 @@ async fn odd_names_stay_text_and_what_no_manifest_can_state_is_reported() {
         manifests.iter().map(|it| it["spec"]["topic"].as_str().unwrap()).collect();
     assert_eq!(printed, [topics[0], topics[1], topics[4]]);
 }
+
+#[tokio::test]
+async fn validate_fails_on_a_bad_manifest_and_errors_cannot_drive_the_terminal() {
+    let db = TestDb::new().await;
+    db.run_with(&["validate", "-f", "-"], b"kind: Service").await.fails("found 1 problem");
+    db.run(&["publish", "t", "--file", "\u{1b}[2J"]).await.fails(r"\u{1b}[2J: ");
+}

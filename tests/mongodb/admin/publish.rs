@@ -48,6 +48,7 @@ async fn a_broken_line_is_named_and_nothing_of_a_file_is_stored() {
     for (broken, cause) in [
         (&b"{\"a\": }"[..], "not valid JSON"),
         (b"1 2", "not valid JSON"),
+        (b"18446744073709551617", "not valid JSON: the integer"),
         (b"\"\xe9\"", "not UTF-8"),
         (deep.as_bytes(), "data: is nested deeper"),
         (&vec![b' '; 17 << 20], "longer than"),
@@ -91,6 +92,9 @@ async fn with_an_id_a_second_run_stores_only_what_is_missing() {
         db.json(&["publish", "t", "-d", "3", "--id", "x-3"]).await,
         json!({"id": "x-3", "repeated": true})
     );
+    publish_file(&db, "t", b"1\n9\n3", &["--id", "x"])
+        .await
+        .fails(r#""x-2" was published before with other data"#);
     db.run(&["publish", "other", "-d", "3", "--id", "x-3"]).await.fails("another topic");
     assert_eq!(data(&db, "t").await, [bson!(1), bson!(2), bson!(3)]);
 }

@@ -143,3 +143,32 @@ async fn a_batch_of_late_events_is_bounded_in_bytes() {
     db.wait_status("v2-success", 3).await;
     assert_eq!(db.count("deliveries", doc! {"eventIds.4": {"$exists": true}}).await, 0);
 }
+
+#[tokio::test]
+async fn a_payload_of_another_type_keeps_no_other_member_from_the_handler() {
+    let (db, batches) = (TestDb::new().await, Batches::default());
+    db.publish(1..2).await;
+    db.publisher().await.publish(TOPIC, &"no number").await.unwrap();
+    let (last, pulse) = (db.publish(2..3).await.remove(0), db.pulse().await);
+    batches.subscribe(&pulse, quick(), 3).await;
+    db.wait_status("v2-error", 1).await;
+    assert_eq!(batches.sorted(), [[1, 2]]);
+    assert_eq!(error_field(&db.delivery(&last).await, "name"), "UnexpectedPayload");
+}
+
+#[tokio::test]
+async fn the_backlog_counts_members_by_their_state_and_a_lock_shows_a_node_follower() {
+    let db = TestDb::new().await;
+    let ids = db.publish(0..7).await;
+    db.discover_only(storing_batches_of(3), &ids[6]).await;
+    let node = async || db.store.node_consumer_active(&db.subscription().await).await.unwrap();
+    assert!(!node().await);
+    let claimed_by_node = doc! {"status": "v2-processing", "lockOwner": "node"};
+    for (id, fields) in [(&ids[2], doc! {"attempt": 1}), (&ids[5], claimed_by_node)] {
+        let deliveries = db.collection("deliveries");
+        deliveries.update_one(doc! {"eventId": id}, doc! {"$set": fields}).await.unwrap();
+    }
+    let it = db.backlog().await;
+    assert_eq!((it.pending, it.retrying, it.in_flight, it.total()), (4, 3, 3, 7));
+    assert!(node().await);
+}

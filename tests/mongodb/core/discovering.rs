@@ -110,6 +110,23 @@ async fn cleanup_deletes_settled_successes_and_nothing_is_delivered_again() {
 }
 
 #[tokio::test]
+async fn with_no_retention_dead_letters_never_expire_and_successes_are_still_cleaned_up() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let (pulse, mut listener) = (db.pulse().await, settling_in(Duration::from_millis(200)));
+    listener.tuning.history_retention = None;
+    let reject_first = async |event: pulse::Received<Numbered>| match event.data.n {
+        0 => Err(HandlerError::reject("no")),
+        _ => Ok(()),
+    };
+    inbox.subscribe(&pulse, listener, reject_first).await;
+    let ids = db.publish(0..3).await;
+    inbox.wait_calls(3).await;
+    db.wait_status("v2-error", 1).await;
+    until_equal("deliveries", 1, async || db.count("deliveries", doc! {}).await).await;
+    assert!(!db.delivery(&ids[0]).await.contains_key("expiresAt"));
+}
+
+#[tokio::test]
 async fn a_short_retention_starts_only_once_the_mark_has_passed() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let id = db.publish(0..1).await.remove(0);
@@ -182,6 +199,16 @@ async fn a_change_stream_wakes_a_worker_that_would_not_poll() {
     listener.tuning.change_stream = true;
     listener.tuning.poll_interval = Duration::from_secs(3600);
     inbox.accept_all(&pulse, listener).await;
+    // Without an open stream it would poll, and pass all the same.
+    let open_streams = [
+        doc! {"$currentOp": {"idleCursors": true, "localOps": true}},
+        doc! {"$match": {"cursor.tailable": true, "cursor.originatingCommand.$db": db.db.name()}},
+    ];
+    until_equal("an open stream", true, async || {
+        let found = db.db.client().database("admin").aggregate(open_streams.clone()).await;
+        found.unwrap().advance().await.unwrap()
+    })
+    .await;
     for n in 0..3 {
         pulse.publish_event(NewEvent::new("$topic", &Numbered { n }).unwrap()).await.unwrap();
         inbox.wait_calls(n as usize + 1).await;

@@ -50,7 +50,7 @@ async fn a_typed_listener_reads_what_echoes_publishes() {
 async fn publishing_an_id_again_stores_nothing_and_fails_no_other_publish() {
     let db = TestDb::new().await;
     let pulse = db.pulse().await;
-    let event = |topic, n: u32| NewEvent::new(topic, &n).unwrap().id(&(n % 50).to_string());
+    let event = |topic, n: u32| NewEvent::new(topic, &(n % 50)).unwrap().id(&(n % 50).to_string());
     let repeats = join_all((0..200).map(|n| pulse.publish_event(event(TOPIC, n)))).await;
     assert!(repeats.iter().all(Result::is_ok));
     let (taken, fresh) =
@@ -61,6 +61,25 @@ async fn publishing_an_id_again_stores_nothing_and_fails_no_other_publish() {
             .await,
         51
     );
+}
+
+#[tokio::test]
+async fn an_id_with_other_data_is_refused_and_the_order_of_keys_is_no_difference() {
+    let db = TestDb::new().await;
+    let pulse = db.pulse().await;
+    for (id, data, accepted) in [
+        ("a", doc! {"x": 1, "y": 2}, true),
+        ("a", doc! {"y": 2, "x": 1}, true),
+        ("a", doc! {"x": 1, "y": 3}, false),
+        ("b", doc! {"x": f64::NAN}, true),
+        ("b", doc! {"x": f64::NAN}, true),
+    ] {
+        match pulse.publish_event(NewEvent::new(TOPIC, &data).unwrap().id(id)).await {
+            Err(Error::EventIdReused(_)) if !accepted => {}
+            answer => assert!(accepted && answer.is_ok(), "{data}: {answer:?}"),
+        }
+    }
+    assert_eq!(db.count("events", doc! {}).await, 2);
 }
 
 #[tokio::test(flavor = "multi_thread")]

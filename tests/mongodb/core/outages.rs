@@ -32,6 +32,7 @@ async fn a_handler_that_fails_for_everything_costs_no_retries() {
         let subscription = inbox.subscribe(&pulse, listener, answer).await;
         eventually("an outage", async || subscription.report().outage.ok_or("none")).await;
         inbox.wait_calls(inbox.calls().len() + 2).await;
+        assert!(subscription.report().failures > 0, "a canary would pass for idle");
         assert!(inbox.calls().len() < 30, "it went on calling: {:?}", inbox.calls());
         eventually("the outage in a stored report", async || {
             db.store

@@ -1,8 +1,8 @@
 //! The version rules, on the stored document.
 
 use bson::doc;
-use futures::future::join_all;
-use pulse::{Error, Received};
+use futures::{FutureExt, future::join_all};
+use pulse::{Error, Received, store::Owner};
 
 use crate::support::*;
 
@@ -62,4 +62,36 @@ async fn nodes_document_is_compared_by_value_and_keeps_the_fields_that_we_do_not
     let bumped =
         doc! {"configVersion": 1, "ordered": false, "receiverMode": "single", "future": "field"};
     assert_eq!(db.count("subscriptions", bumped).await, 1);
+}
+
+#[tokio::test]
+async fn claimed_work_finishes_under_the_settings_that_it_began_with() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let (pulse, release) = (db.pulse().await, tokio_util::sync::CancellationToken::new());
+    let held = release.clone();
+    let fail_once = move |event: Received<Numbered>| {
+        let answer = if event.attempt == 1 { Err("once".into()) } else { Ok(()) };
+        held.clone().cancelled_owned().map(|()| answer)
+    };
+    let running = inbox.subscribe(&pulse, quick(), fail_once).await;
+    db.publish(0..1).await;
+    inbox.wait_calls(1).await;
+    let no_retries = quick().config_version(1).max_retries(0).settings;
+    db.store.declare_subscription(&db.key(), &no_retries).await.unwrap();
+    until_equal("the version", 1, async || running.settings().config_version).await;
+    release.cancel();
+    db.wait_status("v2-success", 1).await;
+}
+
+#[tokio::test]
+async fn of_two_resources_that_saw_no_owner_only_the_first_claims_the_document() {
+    let db = TestDb::new().await;
+    db.publisher().await;
+    db.store.declare_subscription(&db.key(), &quick().settings).await.unwrap();
+    let owner =
+        |name: &str| Owner { cluster: "c".into(), namespace: "n".into(), name: name.into() };
+    for name in ["first", "second"] {
+        db.store.claim_subscription(&db.key(), None, &owner(name)).await.unwrap();
+    }
+    assert_eq!(db.subscription().await.owner(), Some(owner("first")));
 }

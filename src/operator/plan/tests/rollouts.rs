@@ -291,3 +291,19 @@ fn an_upgrade_waits_its_turn_but_a_change_of_spec_does_not() {
     world.run(160);
     assert_eq!(world.phases, [Queued, Canary, Rolling, Committing, Complete]);
 }
+
+#[test]
+fn pods_that_never_become_ready_fail_the_rollout_at_its_deadline() {
+    for (name, reason) in [("Canary", "ProgressDeadlineExceeded"), ("Rolling", "RolloutFailed")] {
+        let mut world = two_workers();
+        let rollout = json!({"strategy": name, "progressDeadlineSeconds": 5});
+        world.apply(with(release(), "rollout", rollout));
+        // With no tick, Kubernetes starts no pod.
+        for (seconds, failed) in [(0, false), (0, false), (5, false), (1, true)] {
+            world.now += jiff::SignedDuration::from_secs(seconds);
+            world.pass(true);
+            assert_eq!(world.rollout().reason == reason, failed, "{name}");
+        }
+        assert_eq!(world.document().version, 0);
+    }
+}

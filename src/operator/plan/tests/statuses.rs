@@ -4,7 +4,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use super::world::{World, release};
-use crate::crd::{PositionStatus, TAKE_OVER};
+use crate::crd::{IndexProgress, PositionStatus, TAKE_OVER};
 use crate::operator::plan::*;
 
 fn warnings(world: &World) -> Vec<&str> {
@@ -155,4 +155,22 @@ fn only_what_a_person_must_mend_stalls_a_resource() {
     world.crashing.push(world.target.id.clone());
     world.run(3);
     assert_eq!(world.condition("Stalled"), "True/WorkersFailing");
+}
+
+#[test]
+fn a_dropped_index_is_built_again_and_told_of_once() {
+    let mut world = World::running(json!({}));
+    let dropped = IndexProgress { name: "an_index".into(), percent: None };
+    world.database.indexes = Indexes::Building(vec![dropped]);
+    world.run(5);
+    assert_eq!(warnings(&world), ["IndexMissing"]);
+    assert_eq!(world.pass(true).writes, [Write::BuildIndexes]);
+}
+
+#[test]
+fn a_message_stays_within_the_limit_of_a_condition() {
+    let mut world = World::running(json!({}));
+    world.outage = Some(Problem::waiting("DatabaseError", "€".repeat(100_000)));
+    world.run(1);
+    assert!((1..=32_768).contains(&world.status().condition("Ready").unwrap().message.len()));
 }

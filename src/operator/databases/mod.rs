@@ -1,6 +1,8 @@
 //! One client for each database, shared by its subscriptions, with limits of its own so that a slow
 //! database delays no other.
 
+mod indexes;
+
 use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
@@ -9,13 +11,12 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
+use self::indexes::IndexWork;
 use super::cached::Cached;
-use super::plan::{Indexes, Problem};
-use crate::crd::IndexProgress;
-use crate::store::{self, Connection, Error, IndexReport, IndexSet, IndexState, Store};
+use super::plan::Problem;
+use crate::store::{self, Connection, Error, Store};
 
 /// With the index builds, within the driver's pool of ten connections.
 const CALLS_IN_FLIGHT: usize = 6;
@@ -41,13 +42,6 @@ pub struct Database {
     last_answer: Mutex<Instant>,
     /// For unordered subscriptions, and for ordered ones.
     indexes: [IndexWork; 2],
-}
-
-#[derive(Default)]
-struct IndexWork {
-    reading: Cached<Result<Indexes, Problem>>,
-    builder: Mutex<Option<JoinHandle<()>>>,
-    failure: Arc<Mutex<Option<Problem>>>,
 }
 
 impl Databases {
@@ -137,80 +131,6 @@ impl Database {
         }
         result.map_err(Problem::from)
     }
-
-    fn index_work(&self, set: IndexSet) -> &IndexWork {
-        &self.indexes[usize::from(set == IndexSet::Ordered)]
-    }
-
-    pub async fn indexes(&self, set: IndexSet, max_age: Duration) -> Result<Indexes, Problem> {
-        let work = self.index_work(set);
-        let read = async {
-            let mut reports =
-                self.call(|store| async move { store.inspect_indexes(set).await }).await?;
-            reports.retain(|report| report.state != IndexState::Ready);
-            if reports.is_empty() {
-                return Ok(Indexes::Usable);
-            }
-            if let Err(incompatible) = reports.iter().try_for_each(IndexReport::check) {
-                return Ok(Indexes::Failed(incompatible.into()));
-            }
-            let mut percents = HashMap::new();
-            if reports.iter().any(|report| report.state == IndexState::Building) {
-                percents = self
-                    .call(|store| async move { store.index_build_progress().await })
-                    .await
-                    .unwrap_or_default();
-            } else if let Some(failure) = work.failure.lock().clone() {
-                return Ok(Indexes::Failed(failure));
-            }
-            let progress = |name: &str| IndexProgress {
-                name: name.into(),
-                percent: percents.get(name).copied(),
-            };
-            Ok(Indexes::Building(reports.iter().map(|report| progress(report.name)).collect()))
-        };
-        work.reading.get(max_age, read).await
-    }
-
-    /// Starts building what is missing, unless that is under way. A build may take hours.
-    pub fn build_indexes(&self, set: IndexSet) {
-        let work = self.index_work(set);
-        let mut builder = work.builder.lock();
-        let Some(store) = self
-            .store
-            .get()
-            .cloned()
-            .filter(|_| builder.as_ref().is_none_or(JoinHandle::is_finished))
-        else {
-            return;
-        };
-        let failure = work.failure.clone();
-        *builder = Some(tokio::spawn(async move {
-            let began = Instant::now();
-            // An incompatible index shows in every reading, for just as long as it is there.
-            let error = store
-                .create_indexes(set)
-                .await
-                .err()
-                .filter(|it| !matches!(it, Error::IncompatibleIndex { .. }));
-            let failed = error.is_some();
-            *failure.lock() = error.map(build_failure);
-            if failed {
-                // A build that keeps failing may take only a small part of the server's time.
-                tokio::time::sleep(began.elapsed() * 5).await;
-            }
-        }));
-    }
-}
-
-fn build_failure(error: Error) -> Problem {
-    if error.to_string().contains("E11000") {
-        return Problem::stalled(
-            "IndexBuildFailed",
-            format!("Remove the duplicates that a unique index refuses. {error}"),
-        );
-    }
-    error.into()
 }
 
 fn no_answer() -> Problem {
@@ -239,7 +159,10 @@ impl From<Error> for Problem {
             Error::Unreachable(_) => Self::waiting("DatabaseUnreachable", message),
             Error::LoginRefused(_) => Self::waiting("AuthenticationFailed", message),
             Error::Unauthorized(_) => Self::waiting("Unauthorized", message),
-            _ => Self::waiting("DatabaseError", message),
+            _ => Self::waiting(
+                "DatabaseError",
+                format!("{message}; if this lasts, read MongoDB's log"),
+            ),
         }
     }
 }

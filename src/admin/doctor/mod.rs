@@ -1,23 +1,16 @@
 //! What is wrong with an installation, and the fix for each thing. It changes nothing, and every
 //! count stops at a limit.
 
-use std::time::Duration;
+mod subscription;
 
-use jiff::SignedDuration;
 use serde::Serialize;
 use serde_json::json;
 
 use self::Severity::{Error as Fault, Note, Warning};
-use super::MigrationPlan;
 use crate::{
     Error, Result,
-    model::{LAST_PART_OF_LIFE, SETTLE_LAG},
-    store::{IndexSet, IndexState, Store, Subscription},
+    store::{IndexSet, IndexState, Store},
 };
-
-const COUNT_LIMIT: u64 = 10_000;
-/// Events that last less would not outlive an ordinary incident.
-const SHORTEST_RETENTION: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -60,14 +53,6 @@ pub async fn diagnose(
     }
     doctor.findings.sort_by_key(|finding| finding.severity);
     Ok(doctor.findings)
-}
-
-fn at_least(count: u64) -> String {
-    if count >= COUNT_LIMIT { format!("{count} or more") } else { count.to_string() }
-}
-
-fn spoken(duration: Duration) -> String {
-    format!("{:#}", SignedDuration::from_secs(duration.as_secs().min(1 << 40) as i64))
 }
 
 /// A mongosh statement.
@@ -174,14 +159,11 @@ impl Doctor<'_> {
 
     /// True if those that the other checks read are usable.
     async fn indexes(&mut self, needed: IndexSet) -> Result<bool> {
-        const READ_HERE: [&str; 2] =
-            ["pulse_events_topic_sequence_id", "pulse_deliveries_sequence_acquisition"];
-        const NOT_IN_NODE: [&str; 4] = ["_workers_", "_topic_pending", "_batches", "_heads_"];
         const BUILT: &str = "Apply a PulseSubscription or start `pulse worker`: either builds it";
         let mut usable = true;
         for index in self.store.inspect_indexes(needed).await? {
             let (collection, name) = (&index.collection, index.name);
-            usable &= index.state == IndexState::Ready || !READ_HERE.contains(&name);
+            usable &= index.state == IndexState::Ready || !index.counts_backlog;
             match &index.state {
                 IndexState::Ready => {}
                 IndexState::Building => self.report(
@@ -192,9 +174,8 @@ impl Doctor<'_> {
                     "Wait",
                 ),
                 IndexState::Missing => {
-                    let ours = NOT_IN_NODE.iter().any(|part| name.contains(part));
                     self.report(
-                        if ours { Note } else { Warning },
+                        if index.in_node { Warning } else { Note },
                         "MissingIndex",
                         collection,
                         format!("{name} is missing"),
@@ -217,112 +198,6 @@ impl Doctor<'_> {
             }
         }
         Ok(usable)
-    }
-
-    /// True if it has yet to be migrated.
-    async fn format(&mut self, subscription: &Subscription) -> Result<bool> {
-        let plan = MigrationPlan::new(self.store, subscription, COUNT_LIMIT).await?;
-        let key = &plan.key;
-        let fix = match plan.old_worker {
-            Some(sign) => {
-                format!("Upgrade or stop the old Node worker ({sign}), then run `pulse migrate`")
-            }
-            None => "Run `pulse migrate`".into(),
-        };
-        if plan.stranded > 0 {
-            let problem = format!(
-                "Unfinished deliveries in the old format, which Node 4.5.14 and later never run: {}",
-                at_least(plan.stranded)
-            );
-            self.report(Fault, "StrandedDeliveries", key, problem, &fix);
-        }
-        if plan.finished > 0 {
-            let problem = format!(
-                "Finished deliveries in the old format, which cleanup and `pulse dead-letters` do not see: {}",
-                at_least(plan.finished)
-            );
-            self.report(Warning, "OldDeliveries", key, problem, &fix);
-        }
-        if !plan.obsolete_fields.is_empty() {
-            let problem = format!("Its document still has {}", plan.obsolete_fields.join(", "));
-            self.report(Warning, "ObsoleteFields", key, problem, &fix);
-        }
-        Ok(!plan.is_empty())
-    }
-
-    async fn service(&mut self, subscription: &Subscription) -> Result<()> {
-        let (store, key, now) = (self.store, &subscription.key, self.store.now());
-        let backlog = store.backlog(subscription, COUNT_LIMIT).await?;
-        if !subscription.lease.is_held(now) && !store.node_consumer_active(subscription).await? {
-            let problem = format!(
-                "No worker and no Node consumer is running; events owed: {}",
-                at_least(backlog.total())
-            );
-            let fix = "Start its consumer. If it is retired, apply it with deletionPolicy: Delete and delete the resource";
-            self.report(Warning, "Unserved", key, problem, fix);
-        }
-        if let (Some(published), Some(expires)) =
-            (backlog.oldest_event_time, backlog.oldest_event_expiry)
-        {
-            let left = expires.saturating_duration_since(now);
-            if left <= expires.saturating_duration_since(published) / LAST_PART_OF_LIFE {
-                let problem = format!(
-                    "The oldest owed event expires in {}, and will then be lost",
-                    spoken(left)
-                );
-                self.report(Fault, "NearExpiry", key, problem, "Find why it is behind with `pulse status`: mend the sink, unpause it or add workers");
-            }
-        }
-        Ok(())
-    }
-
-    async fn retention(&mut self, subscription: &Subscription) -> Result<()> {
-        let (key, retry) = (&subscription.key, &subscription.settings.retry);
-        let delays = (1..=COUNT_LIMIT as u32).map_while(|attempt| retry.delay_after(attempt));
-        let schedule = delays.fold(Duration::ZERO, Duration::saturating_add);
-        if let Some(kept) = self.store.observed_event_retention(&key.topic).await?
-            && kept < schedule.max(SHORTEST_RETENTION)
-        {
-            let than = if kept < schedule {
-                format!("the {} that its retries take", spoken(schedule))
-            } else {
-                "an outage may last".into()
-            };
-            let problem =
-                format!("Events are kept for {}, which is less than {than}", spoken(kept));
-            self.report(
-                Warning,
-                "ShortRetention",
-                key,
-                problem,
-                "Raise the publishers' eventRetentionMs or --retention",
-            );
-        }
-        if let Some(kept) = self.store.observed_history_retention(key).await?
-            && !kept.is_zero()
-            && kept < 2 * SETTLE_LAG
-        {
-            let problem = format!(
-                "Finished deliveries are kept for {}. Dead letters vanish unseen, and a success that Node expires so soon may be delivered again",
-                spoken(kept)
-            );
-            self.report(Warning, "ShortRetention", key, problem, "Raise historyRetentionMs");
-        }
-        Ok(())
-    }
-
-    /// True if the topic has any.
-    async fn legacy_events(&mut self, topic: &str) -> Result<bool> {
-        let count = self.store.count_legacy_events(topic, COUNT_LIMIT).await?;
-        if count > 0 {
-            let problem = format!(
-                "Events with no sequence, which Node 4.5.15 and later never discover: {}",
-                at_least(count)
-            );
-            let fix = "Run a worker of ours for each group, with or without a sink, and upgrade whatever publishes them";
-            self.report(Warning, "EventsWithoutSequence", topic, problem, fix);
-        }
-        Ok(count > 0)
     }
 
     async fn leftovers(&mut self, legacy: bool, unmigrated: bool) -> Result<()> {
