@@ -184,7 +184,7 @@ mod tests {
         let keys = pairs.map(|(group, topic)| SubscriptionKey::new(group, topic));
         let names = resource_names(keys.iter());
         assert_eq!(names[&keys[0]], "billing-order-created");
-        let valid = regex::Regex::new("^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$").unwrap();
+        let valid = regex_lite::Regex::new("^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$").unwrap();
         assert!(names.values().all(|name| valid.is_match(name)), "{names:?}");
         assert_eq!(names.values().collect::<std::collections::HashSet<_>>().len(), keys.len());
     }

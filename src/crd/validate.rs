@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use parking_lot::Mutex;
-use regex::Regex;
+use regex_lite::Regex;
 use serde_json::{Value, json};
 
 use super::{

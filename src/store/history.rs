@@ -115,6 +115,8 @@ impl Store {
         let limit = query.limit.unwrap_or(100);
         let bounds = format!("must be from 1 to {MAX_HISTORY_LIMIT}");
         Invalid::unless((1..=MAX_HISTORY_LIMIT).contains(&limit), "limit", bounds)?;
+        let is_an_id = query.cursor.as_deref().is_none_or(|it| uuid::Uuid::try_parse(it).is_ok());
+        Invalid::unless(is_an_id, "cursor", "must be the one that the page before gave")?;
         let (sources, partial) = match &query.event_id {
             Some(id) => (self.sources_of_event(query, id).await?, false),
             None => self.sources_within_budget(query).await?,

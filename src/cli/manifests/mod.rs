@@ -19,6 +19,9 @@ use self::yaml::Node;
 use super::output::printable;
 use crate::{crd::PulseSubscription, worker::Secrets};
 
+/// Of one resource.
+const MOST_PROBLEMS: usize = 100;
+
 /// The subscriptions and Secrets of some files. Other kinds are passed over.
 #[derive(Default)]
 pub struct Manifests {
@@ -160,7 +163,8 @@ impl Manifests {
                 });
             }
             Err(invalid) => {
-                for problem in &invalid.problems {
+                // Finding a line takes a walk through the document.
+                for problem in invalid.problems.iter().take(MOST_PROBLEMS) {
                     let (field, message) = problem.split_once(": ").unwrap_or(("spec", problem));
                     self.refuse_field(file, document, field, message);
                 }

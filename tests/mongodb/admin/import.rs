@@ -79,8 +79,9 @@ async fn odd_names_stay_text_and_what_no_manifest_can_state_is_reported() {
 }
 
 #[tokio::test]
-async fn validate_fails_on_a_bad_manifest_and_errors_cannot_drive_the_terminal() {
+async fn bad_arguments_fail_and_errors_cannot_drive_the_terminal() {
     let db = TestDb::new().await;
     db.run_with(&["validate", "-f", "-"], b"kind: Service").await.fails("found 1 problem");
+    db.run(&["history", "--cursor", "page-2"]).await.fails("cursor: must be");
     db.run(&["publish", "t", "--file", "\u{1b}[2J"]).await.fails(r"\u{1b}[2J: ");
 }
