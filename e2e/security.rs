@@ -62,6 +62,11 @@ async fn the_least_role_works_over_tls_and_secrets_rotate_under_load_without_lea
     let pods = env.pod_names("orders").await;
     let traffic = Traffic::start(&db, "orders", 10);
     traffic.flows_to(&env.sink).await;
+    eventually("a change stream under the least role", async || {
+        let watching = doc! {"currentOp": 1, "op": "getmore", "effectiveUsers.user": "old"};
+        server.admin(watching).await.get_array("inprog").unwrap().first().cloned().ok_or("none")
+    })
+    .await;
 
     // Dropping the user also ends the logins that are open, which a new password would not.
     issue("new").await;

@@ -18,6 +18,8 @@ pub enum Verdict {
     },
     /// This event can never succeed: a dead letter, without retries.
     Reject(Failure),
+    /// A batch was handled but for events that never can be: a dead letter, and no sign of an outage.
+    Partial(Failure),
     /// Nothing reached the receiver, so this was no attempt.
     NotSent(Failure),
 }
@@ -30,9 +32,10 @@ impl Verdict {
     pub fn failure(&self) -> Option<&Failure> {
         match self {
             Self::Success => None,
-            Self::Retry { failure, .. } | Self::Reject(failure) | Self::NotSent(failure) => {
-                Some(failure)
-            }
+            Self::Retry { failure, .. }
+            | Self::Reject(failure)
+            | Self::Partial(failure)
+            | Self::NotSent(failure) => Some(failure),
         }
     }
 }

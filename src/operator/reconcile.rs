@@ -13,7 +13,7 @@ use super::apply::Failure;
 use super::children::Child;
 use super::cluster::ApiError;
 use super::objects::{Budget, Deployment};
-use super::plan::{self, Next, Observation, Turn, Workers};
+use super::plan::{self, Fleet, Indexes, Next, Observation, Turn, Workers};
 use super::watch::{Caches, Guarded};
 use super::{Context, deletion, pods, qualified_name};
 use crate::crd::{PulseSubscription, Status};
@@ -155,19 +155,24 @@ impl Pass<'_> {
         let name = qualified_name(resource);
         let mut plan = context.upgrades.plan(&name, &mut seen);
         // What could not be done is one more thing that was seen, and the planner says what it means.
-        match Box::pin(self.apply(&plan, &declared.target, source.as_ref())).await {
-            Ok(()) => return Ok((plan.status, plan.next)),
-            Err(Failure::Api(error)) => return Err(error),
-            Err(Failure::Database(problem)) => seen.database = Err(problem),
-            Err(Failure::Refused(problem)) => seen.workers.refusal = Some(problem),
+        let mut applied = Box::pin(self.apply(&plan, &declared.target, source.as_ref())).await;
+        if let Err(Failure::Database(problem)) = applied {
+            // A database that refuses writes must not hold up an abort or a scaling.
+            let usable = seen.database.is_ok_and(|it| it.indexes == Indexes::Usable);
+            seen.database = Err(problem);
+            plan = context.upgrades.plan(&name, &mut seen);
+            if !usable && matches!(plan.stable, Fleet::Run { .. }) {
+                plan.stable = Fleet::Untouched;
+            }
+            applied = Box::pin(self.set_fleets(&plan, &declared.target)).await;
         }
-        plan = context.upgrades.plan(&name, &mut seen);
-        // A database that refuses writes must not hold up an abort or a scaling.
-        if seen.database.is_err()
-            && let Err(Failure::Api(error)) =
-                Box::pin(self.set_fleets(&plan, &declared.target)).await
-        {
-            return Err(error);
+        match applied {
+            Ok(()) | Err(Failure::Database(_)) => {}
+            Err(Failure::Api(error)) => return Err(error),
+            Err(Failure::Refused(problem)) => {
+                seen.workers.refusal = Some(problem);
+                plan = context.upgrades.plan(&name, &mut seen);
+            }
         }
         Ok((plan.status, plan.next))
     }

@@ -66,6 +66,7 @@ pub(super) struct Breaker {
     /// The distinct events that have failed since the last success.
     streak: Vec<EventId>,
     held: Vec<(DateTime, oneshot::Sender<bool>)>,
+    /// When that call began: one that was under way as the sink went down proves nothing.
     last_success: DateTime,
     /// A probe from here succeeded while all before it failed.
     overtaken_through: Option<Position>,
@@ -132,7 +133,7 @@ impl Breaker {
     }
 
     pub fn succeeded(&mut self, trial: &Trial, now: DateTime) {
-        self.last_success = now;
+        self.last_success = self.last_success.max(trial.started);
         self.streak.clear();
         self.limit = self.limit.saturating_add(1);
         for (_, held) in self.held.extract_if(.., |(failed, _)| *failed <= trial.started) {

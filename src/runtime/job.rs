@@ -168,6 +168,7 @@ impl Job {
         slot.finish(started.elapsed());
         match (verdict, judgement) {
             (Verdict::Success, _) => undecodable.map_or(Outcome::Success, Outcome::DeadLetter),
+            (Verdict::Partial(failure), _) => Outcome::DeadLetter(failure),
             (Verdict::NotSent(_), _) => Outcome::HandBack,
             (Verdict::Retry { failure, after, .. }, judged) => {
                 self.failed(failure, after, false, judged).await
@@ -187,6 +188,10 @@ impl Job {
                 Verdict::Success => {}
                 // Part of the batch has been sent, so this was an attempt.
                 Verdict::NotSent(failure) if index > 0 => return Verdict::retry(failure),
+                // A canary's types may be what is wrong.
+                Verdict::Partial(failure) if self.shared.options.canary => {
+                    return Verdict::Reject(failure);
+                }
                 // The batch will be a dead letter, but its other events still get their call.
                 verdict @ Verdict::Reject(_) => worst = verdict,
                 verdict @ Verdict::Retry { .. } if self.is_last_chance() => worst = verdict,
@@ -206,11 +211,12 @@ impl Job {
         let mut breaker = shared.breaker.lock();
         let was_open = breaker.outage().is_some();
         match verdict {
-            Verdict::Success => breaker.succeeded(trial, now),
+            Verdict::Success | Verdict::Partial(_) => breaker.succeeded(trial, now),
             Verdict::NotSent(failure) => breaker.not_sent(trial, &failure.to_string(), now),
             Verdict::Retry { failure, .. } | Verdict::Reject(failure) => {
                 // On a quiet topic no other event comes to show that this is an outage.
                 let enough = matches!(verdict, Verdict::Retry { unavailable: true, .. })
+                    && self.number() > 1
                     && self.is_last_chance();
                 judged = breaker.failed(trial, &failure.to_string(), enough, now);
             }

@@ -62,7 +62,7 @@ impl Stats {
     ) {
         self.call_seconds.observe(took.as_secs_f64());
         match verdict {
-            Verdict::Success => &self.successes,
+            Verdict::Success | Verdict::Partial(_) => &self.successes,
             Verdict::NotSent(_) => &self.not_sent,
             Verdict::Retry { .. } | Verdict::Reject(_) => &self.failures,
         }

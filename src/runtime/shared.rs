@@ -21,7 +21,7 @@ use crate::{
     store::{Completion, Error, Store, Subscription},
 };
 
-/// How long a task waits after a failed query. The driver has by then retried once.
+/// How long a task waits after a failed query.
 pub(super) const ERROR_PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) struct Shared {

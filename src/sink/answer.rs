@@ -65,7 +65,8 @@ pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[Stri
     Verdict::Retry {
         failure,
         after: after.and_then(|it| retry_after(it, jiff::Timestamp::now())),
-        unavailable: matches!(status.as_u16(), 429 | 502 | 503 | 504),
+        // Not 504: one event can be too slow by itself.
+        unavailable: matches!(status.as_u16(), 429 | 502 | 503),
     }
 }
 

@@ -7,12 +7,17 @@ use std::collections::HashMap;
 use bson::{Bson, Document, doc};
 use futures::TryStreamExt;
 
+use super::connection::guarantees;
 use super::indexes::PROCESSING_BY_DEADLINE;
 use super::query::{by_key, count_in, merged};
 use super::{DeliveryStatus, Result, Store};
 use crate::model::SubscriptionKey;
 
 impl Store {
+    fn admin(&self) -> mongodb::Database {
+        self.client.database_with_options("admin", guarantees())
+    }
+
     /// How far each running build is through its current stage, in percent, by index name.
     pub async fn index_build_progress(&self) -> Result<HashMap<String, u32>> {
         let collections =
@@ -26,8 +31,7 @@ impl Store {
                 "percent": {"$toInt": {"$divide": [{"$multiply": ["$progress.done", 100]}, "$progress.total"]}},
             }},
         ];
-        let builds: Vec<Document> =
-            self.client.database("admin").aggregate(pipeline).await?.try_collect().await?;
+        let builds: Vec<Document> = self.admin().aggregate(pipeline).await?.try_collect().await?;
         let read = |build: &Document| {
             Some((
                 build.get_str("name").ok()?.into(),
@@ -40,14 +44,14 @@ impl Store {
     /// Operations that wait for a lock or for a turn in the storage engine.
     pub async fn queued_operations(&self) -> Result<u64> {
         let command = doc! {"serverStatus": 1, "metrics": 0, "wiredTiger": 0, "locks": 0};
-        let status = self.client.database("admin").run_command(command).as_raw().await?;
+        let status = self.admin().run_command(command).as_raw().await?;
         Ok(count_in(status.get_document("globalLock")?.get_document("currentQueue")?, "total"))
     }
 
     /// How far the slowest secondary is behind. `hello` lists no hidden or delayed member, and those
     /// are left out: they may be behind on purpose.
     pub async fn replication_lag_seconds(&self) -> Result<u64> {
-        let admin = self.client.database("admin");
+        let admin = self.admin();
         let hello = admin.run_command(doc! {"hello": 1}).await?;
         let visible: Vec<_> = ["hosts", "passives"]
             .iter()

@@ -1,15 +1,17 @@
 //! From a URI and TLS files to a connected [`Store`].
 
-use std::{fmt, io::Write, time::Duration};
+use std::{fmt, io::Write, sync::Arc, time::Duration};
 
+use bson::Document;
 use mongodb::{
-    Client,
+    Client, Collection,
     options::{
         AuthMechanism, ClientOptions, ConnectionString, DatabaseOptions, HostInfo, ReadConcern,
         ReadPreference, ServerAddress, Tls, TlsOptions, WriteConcern,
     },
 };
 use tempfile::NamedTempFile;
+use tokio::sync::OnceCell;
 
 use super::{Error, Result, Store, clock::ServerClock};
 use crate::model::Invalid;
@@ -86,7 +88,10 @@ impl Connection {
     fn parse(&self) -> Result<ConnectionString> {
         // A Secret made from a file ends in a newline, and may start with a byte-order mark.
         let uri = self.uri.trim_start_matches('\u{feff}').trim();
-        let parsed = ConnectionString::parse(uri).map_err(bad_uri)?;
+        let mut parsed = ConnectionString::parse(uri).map_err(bad_uri)?;
+        // Common in URIs that Node shares, and this driver would refuse it.
+        #[expect(deprecated)]
+        parsed.socket_timeout.take();
         if !self.allow_ambient_credentials {
             refuse_ambient_credentials(&parsed)?;
         }
@@ -94,8 +99,9 @@ impl Connection {
     }
 
     /// The driver reads TLS material from files only, once, as the client is made.
-    async fn client(&self) -> Result<Client> {
+    async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
         let mut options = ClientOptions::parse(self.parse()?).await?;
+        options.max_pool_size = pool_size.or(options.max_pool_size);
         options.app_name.get_or_insert_with(|| "pulse".into());
         options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
         let ca = self.tls.ca.as_deref().map(temporary_file).transpose()?;
@@ -168,24 +174,40 @@ pub(crate) fn check_prefix(prefix: &str) -> Result<(), Invalid> {
     )
 }
 
+/// Delivery rests on these, so the URI cannot change them.
+pub(super) fn guarantees() -> DatabaseOptions {
+    DatabaseOptions::builder()
+        .write_concern(WriteConcern::majority())
+        .read_concern(ReadConcern::local())
+        .selection_criteria(Some(ReadPreference::Primary.into()))
+        .build()
+}
+
 impl Store {
     /// Connects and logs in. Creates nothing.
     pub async fn connect(connection: &Connection) -> Result<Self> {
         let database = connection.database_name()?;
-        Self::open(connection.client().await?, &database, &connection.collection_prefix).await
+        let store =
+            Self::open(connection.client(None).await?, &database, &connection.collection_prefix)
+                .await?;
+        Ok(Self { for_streams: Some(Arc::new((connection.clone(), OnceCell::new()))), ..store })
+    }
+
+    /// A change stream holds a connection all the time, so streams have a pool of their own.
+    pub(super) async fn events_to_watch(&self) -> Result<Collection<Document>> {
+        let Some((connection, client)) = self.for_streams.as_deref() else {
+            return Ok(self.events.clone());
+        };
+        let client = client.get_or_try_init(|| connection.client(Some(u32::MAX))).await?;
+        let database = client.database_with_options(self.database.name(), guarantees());
+        Ok(database.collection(self.events.name()))
     }
 
     /// Uses a client that the caller already has.
     pub async fn open(client: Client, database: &str, prefix: &str) -> Result<Self> {
         check_database(database)?;
         check_prefix(prefix)?;
-        // The guarantees rest on these, so the URI cannot weaken them.
-        let options = DatabaseOptions::builder()
-            .write_concern(WriteConcern::majority())
-            .read_concern(ReadConcern::local())
-            .selection_criteria(Some(ReadPreference::Primary.into()))
-            .build();
-        let database = client.database_with_options(database, options);
+        let database = client.database_with_options(database, guarantees());
         let (clock, hello) = ServerClock::start(&database).await?;
         let collection = |suffix| database.collection(&format!("{prefix}.{suffix}"));
         Ok(Self {
@@ -193,6 +215,7 @@ impl Store {
             subscriptions: collection("subscriptions"),
             deliveries: collection("deliveries"),
             workers: collection("workers"),
+            for_streams: None,
             cleanup_turn: Default::default(),
             supports_transactions: hello.contains_key("setName")
                 || hello.get_str("msg").is_ok_and(|role| role == "isdbgrid"),

@@ -227,8 +227,9 @@ impl Store {
             doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
             doc! {"$project": {"_id": 1}},
         ];
+        let events = self.events_to_watch().await?;
         // MongoDB refuses a change stream with any other read concern.
-        let watch = self.events.watch().pipeline(pipeline).read_concern(ReadConcern::majority());
+        let watch = events.watch().pipeline(pipeline).read_concern(ReadConcern::majority());
         let mut stream = watch.await?.with_type::<Document>();
         // Events stored before the stream opened have had no notice.
         let mut inserted = true;

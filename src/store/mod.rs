@@ -67,6 +67,8 @@ pub struct Store {
     workers: Collection<Document>,
     clock: Arc<clock::ServerClock>,
     supports_transactions: bool,
+    /// Absent where the caller brought the client.
+    for_streams: Option<Arc<(Connection, tokio::sync::OnceCell<Client>)>>,
     /// Subscriptions take turns at cleanup, a batch each.
     cleanup_turn: Arc<tokio::sync::Mutex<()>>,
 }

@@ -89,7 +89,7 @@ fn every_manifest_in_the_manuals_is_valid() {
 
 #[test]
 fn every_link_in_the_manuals_leads_somewhere() {
-    let link = regex::Regex::new(r"\]\(([^):#]*)(?:#([^)]+))?\)").unwrap();
+    let link = regex_lite::Regex::new(r"\]\(([^):#]*)(?:#([^)]+))?\)").unwrap();
     let anchor_of = |heading: &str| {
         let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         words.replace(|it: char| !it.is_alphanumeric() && it != '-', "")

@@ -225,7 +225,7 @@ async fn each_bad_request_is_refused_by_name_and_stores_nothing() {
 #[tokio::test]
 async fn it_answers_only_after_a_majority_write_and_turns_away_what_is_over_the_limit() {
     let servers = Servers::replica_set(3).await;
-    let db = TestDb::on(&servers.uri).await;
+    let db = TestDb::on(&format!("{}&w=1", servers.uri)).await;
     let mut gateway = Gateway::start(&db, &["--max-in-flight=2"]).await;
     servers.stop_replication(true).await;
     let held = [1, 2].map(|n| tokio::spawn(send(gateway.json(n).header("Idempotency-Key", n))));

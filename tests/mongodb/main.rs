@@ -1,6 +1,7 @@
 //! Tests on real MongoDB. Run them with `make test-mongodb`.
 
 mod admin;
+mod connections;
 mod core;
 mod examples;
 mod faults;

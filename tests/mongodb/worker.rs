@@ -102,6 +102,13 @@ async fn a_broken_subscription_holds_up_no_other_and_heals_when_mended() {
     worker.set_secret("later/uri", &db.uri);
     worker.wait_ready().await;
     assert_eq!(sink.wait_requests(2).await[1].header("pulse-consumer-group"), "mail");
+
+    // Once it runs, a Secret that breaks leaves it running.
+    worker.set_secret("later/uri", "no URI");
+    until_equal("the complaint", true, async || worker.log().contains("URI is not valid")).await;
+    db.publish(1..2).await;
+    sink.wait_requests(4).await;
+    worker.wait_ready().await;
 }
 
 #[tokio::test]

@@ -10,7 +10,10 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 
 use super::{Encoder, Failure};
-use crate::cli::output::{counted, progress};
+use crate::{
+    Error,
+    cli::output::{counted, progress},
+};
 
 #[derive(Default, Serialize)]
 pub struct Tally {
@@ -39,7 +42,7 @@ pub async fn publish_file(encoder: Encoder, path: &Path) -> Result<Tally, Failur
     let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
     let opened = tokio::task::block_in_place(|| open(&encoder, path));
     let (input, total) = opened.map_err(|error| format!("{name}: {error}; nothing was stored"))?;
-    let store = encoder.store.clone();
+    let (store, own_ids) = (encoder.store.clone(), encoder.id.is_some());
     let (sender, mut chunks) = mpsc::channel(1);
     // A thread of its own: the runtime would wait at exit for one of its own that reads a pipe.
     std::thread::spawn(move || {
@@ -53,6 +56,11 @@ pub async fn publish_file(encoder: Encoder, path: &Path) -> Result<Tally, Failur
         let before = counted(bar.position(), "event");
         let chunk =
             chunk.map_err(|problem| format!("{name}: {problem}; stored the {before} before it"))?;
+        // Once a line is inserted, the last one would be stored again under a new id.
+        if own_ids && let Some(place) = store.first_reused_id(&chunk).await? {
+            let reused = Error::EventIdReused(chunk[place].id().clone());
+            return Err(format!("{name}: {reused}; stored the first {before}").into());
+        }
         let results = store.insert_events(&chunk).await.map_err(|error| {
             format!("{error}; stored the first {before}, and perhaps up to {} more", chunk.len())
         })?;

@@ -71,6 +71,15 @@ fn a_failure_that_is_enough_opens_it_unless_another_event_has_succeeded_since_th
 }
 
 #[test]
+fn a_call_that_began_before_a_failure_does_not_prove_it_poison() {
+    let mut bench = Bench::new();
+    let earlier = bench.begin(0, None);
+    let (_, since) = bench.fail(1, None);
+    bench.breaker.succeeded(&earlier, bench.now);
+    assert!(matches!(bench.fail(1, Some(since)).0, Judgement::Unclear(_)));
+}
+
+#[test]
 fn held_failures_are_refunded_by_an_opening_and_charged_by_a_success() {
     let mut bench = Bench::new();
     let before_success = bench.fail(0, None);

@@ -83,7 +83,8 @@ impl Pulse {
         self.publish_many([event]).await.map(|_| id)
     }
 
-    /// Stores events in this order. If one is invalid, none is stored.
+    /// Stores events in this order. If one is invalid, none is stored; one whose id is another's fails the
+    /// call, and the rest are stored.
     pub async fn publish_many(
         &self,
         events: impl IntoIterator<Item = NewEvent>,

@@ -65,20 +65,23 @@ struct Typed<T> {
 
 impl<T: DeserializeOwned + 'static> Handler for Typed<T> {
     fn call<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Verdict> {
-        // A payload of another type makes its batch a dead letter, once the rest are handled.
-        let (mut received, mut at_best) = (Vec::new(), Verdict::Success);
+        let (mut received, mut misfit) = (Vec::new(), None);
         for event in call.events {
             match event.typed(self.envelope) {
                 Ok(event) => received.push(Received { event, attempt: call.attempt }),
                 Err(error) => {
                     let message = format!("event {}: {error}", event.id);
-                    at_best = Verdict::Reject(Failure::new("UnexpectedPayload", message));
+                    misfit = Some(Failure::new("UnexpectedPayload", message));
                 }
             }
         }
-        if received.is_empty() {
-            return std::future::ready(at_best).boxed();
-        }
+        let at_best = match misfit {
+            Some(failure) if received.is_empty() => {
+                return std::future::ready(Verdict::Reject(failure)).boxed();
+            }
+            Some(failure) => Verdict::Partial(failure),
+            None => Verdict::Success,
+        };
         (self.receive)(received).map(|it| it.map_or_else(|error| *error.0, |()| at_best)).boxed()
     }
 

@@ -92,7 +92,7 @@ async fn with_an_id_a_second_run_stores_only_what_is_missing() {
         db.json(&["publish", "t", "-d", "3", "--id", "x-3"]).await,
         json!({"id": "x-3", "repeated": true})
     );
-    publish_file(&db, "t", b"1\n9\n3", &["--id", "x"])
+    publish_file(&db, "t", b"1\n9\n2\n3", &["--id", "x"])
         .await
         .fails(r#""x-2" was published before with other data"#);
     db.run(&["publish", "other", "-d", "3", "--id", "x-3"]).await.fails("another topic");

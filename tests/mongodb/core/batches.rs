@@ -147,13 +147,16 @@ async fn a_batch_of_late_events_is_bounded_in_bytes() {
 #[tokio::test]
 async fn a_payload_of_another_type_keeps_no_other_member_from_the_handler() {
     let (db, batches) = (TestDb::new().await, Batches::default());
-    db.publish(1..2).await;
-    db.publisher().await.publish(TOPIC, &"no number").await.unwrap();
-    let (last, pulse) = (db.publish(2..3).await.remove(0), db.pulse().await);
-    batches.subscribe(&pulse, quick(), 3).await;
-    db.wait_status("v2-error", 1).await;
-    assert_eq!(batches.sorted(), [[1, 2]]);
-    assert_eq!(error_field(&db.delivery(&last).await, "name"), "UnexpectedPayload");
+    // More in a row than it takes to open the breaker.
+    for n in 1..=8 {
+        db.publisher().await.publish(TOPIC, &"no number").await.unwrap();
+        db.publish(n..n + 1).await;
+    }
+    let pulse = db.pulse().await;
+    batches.subscribe(&pulse, quick(), 2).await;
+    db.wait_status("v2-error", 8).await;
+    assert_eq!(batches.sorted(), Vec::from_iter((1..=8).map(|n| [n])));
+    assert_eq!(db.count("deliveries", doc! {"error.name": "UnexpectedPayload"}).await, 8);
 }
 
 #[tokio::test]
