@@ -229,7 +229,9 @@ impl Store {
             let fields = doc! {"lockedUntil": until, "heartbeatAt": now, "updatedAt": now};
             statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT)
         });
-        self.update_deliveries(statements.collect()).await.map(drop)
+        // The primary alone: while secondaries lag, a wait for them would let these locks expire. A
+        // renewal that is rolled back is only one that came late.
+        self.update_deliveries_on(1.into(), statements.collect()).await.map(drop)
     }
 
     /// Makes pending deliveries the heads of their keys, or with `None` takes that back. A key

@@ -21,6 +21,11 @@ pub const DEFAULT_PREFIX: &str = "orionjs.pulse";
 /// Outlasts an election, which MongoDB puts at 12 s, at half the driver's default.
 const SERVER_SELECTION_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// As in other drivers. With this one's ten, writes that wait for a majority hold up lock renewals.
+const POOL_SIZE: u32 = 100;
+/// What a burst has opened is closed again.
+const LONGEST_IDLE: Duration = Duration::from_secs(120);
+
 /// How to reach one Pulse installation.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Connection {
@@ -101,7 +106,8 @@ impl Connection {
     /// The driver reads TLS material from files only, once, as the client is made.
     async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
         let mut options = ClientOptions::parse(self.parse()?).await?;
-        options.max_pool_size = pool_size.or(options.max_pool_size);
+        options.max_pool_size = pool_size.or(options.max_pool_size).or(Some(POOL_SIZE));
+        options.max_idle_time.get_or_insert(LONGEST_IDLE);
         options.app_name.get_or_insert_with(|| "pulse".into());
         options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
         let ca = self.tls.ca.as_deref().map(temporary_file).transpose()?;

@@ -1,6 +1,6 @@
 //! Every MongoDB query, the indexes and the stored format, which Node Pulse shares.
 //!
-//! Writes wait for a majority and reads go to the primary. The driver's futures are not
+//! Writes but lock renewals wait for a majority, and reads go to the primary. The driver's futures are not
 //! cancel-safe, so neither are these: await them to the end, or spawn them.
 
 mod activity;

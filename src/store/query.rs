@@ -151,6 +151,15 @@ impl Store {
     /// matched. The driver's own bulk write needs MongoDB 8.0. One that breaks a unique index
     /// counts as no match.
     pub(super) async fn update_deliveries(&self, statements: Vec<Document>) -> Result<u64> {
+        self.update_deliveries_on("majority".into(), statements).await
+    }
+
+    /// The same, answered once these members have it.
+    pub(super) async fn update_deliveries_on(
+        &self,
+        members: RawBsonRef<'_>,
+        statements: Vec<Document>,
+    ) -> Result<u64> {
         // No statement is this large, so a command stays below 16 MB.
         const COMMAND_BYTES: usize = 4 << 20;
         let (mut statements, mut matched) = (statements.iter().peekable(), 0);
@@ -164,7 +173,7 @@ impl Store {
                 "update": self.deliveries.name(),
                 "updates": updates,
                 "ordered": false,
-                "writeConcern": {"w": "majority"},
+                "writeConcern": {"w": members},
             };
             let reply = self.database.run_raw_command(command).as_raw().await?;
             if let Ok(error) = reply.get_document("writeConcernError") {

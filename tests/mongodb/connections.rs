@@ -33,12 +33,14 @@ async fn options_meant_for_other_clients_stop_nothing_and_streams_do_not_fill_th
 }
 
 #[tokio::test]
-async fn events_are_read_from_a_majority_and_outcomes_wait_for_one() {
+async fn while_no_majority_follows_locks_are_kept_and_events_and_outcomes_wait() {
     let servers = Servers::replica_set(3).await;
     servers.admin(doc! {"setDefaultRWConcern": 1, "defaultWriteConcern": {"w": 1}}).await;
     let (db, inbox) = (TestDb::on(&servers.uri).await, Inbox::default());
     let (pulse, release) = (db.pulse().await, CancellationToken::new());
-    inbox.hold_until(&pulse, quick(), &release).await;
+    let mut listener = quick();
+    listener.tuning.lock_timeout = Duration::from_secs(6);
+    inbox.hold_until(&pulse, listener, &release).await;
     let first = db.publish(0..1).await.remove(0);
     inbox.wait_calls(1).await;
     db.wait_cursor(&first).await;
@@ -47,6 +49,12 @@ async fn events_are_read_from_a_majority_and_outcomes_wait_for_one() {
     let stamp = bson::Timestamp { time: 0, increment: 0 };
     let unsafe_event = doc! {"_id": "e", "topic": TOPIC, "sequence": stamp, "data": {"n": 1}};
     db.collection("events").insert_one(unsafe_event).await.unwrap();
+    let stalled = db.store.now();
+    until_equal("a later renewal", true, async || {
+        let renewed = *db.delivery(&first).await.get_datetime("heartbeatAt").unwrap();
+        renewed.saturating_duration_since(stalled) > Duration::from_secs(4)
+    })
+    .await;
     release.cancel();
     let waiting = doc! {"command.update": "orionjs.pulse.deliveries", "secs_running": {"$gte": 1}};
     until_equal("a waiting outcome", true, async || operations(&db, waiting.clone()).await > 0)
@@ -56,6 +64,7 @@ async fn events_are_read_from_a_majority_and_outcomes_wait_for_one() {
 
     servers.stop_replication(false).await;
     db.wait_status("v2-success", 2).await;
+    inbox.assert_once_each(0..2);
 }
 
 /// With a lock of an hour and no retries, so that the reaper cannot make up for either.

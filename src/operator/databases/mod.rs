@@ -18,7 +18,7 @@ use super::cached::Cached;
 use super::plan::Problem;
 use crate::store::{self, Connection, Error, Store};
 
-/// With the index builds, within the driver's pool of ten connections.
+/// Each takes a connection, and a fleet's polls need no more.
 const CALLS_IN_FLIGHT: usize = 6;
 /// Above the driver's own wait for a server, whose error says more.
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);

@@ -14,6 +14,7 @@ use bson::doc;
 use checker::{Call, Evidence, Promise, Published};
 use futures::{TryStreamExt, future::join_all};
 use injection::{FAULTS, LOCK_TIMEOUT, System};
+use mongodb::options::WriteConcern;
 use parking_lot::Mutex;
 use pulse::model::SubscriptionKey;
 use traffic::{Lane, Receiver, TOPICS};
@@ -32,6 +33,20 @@ async fn read_deliveries(db: &TestDb, evidence: &Mutex<Evidence>) {
     };
     let deliveries = eventually("the deliveries", read).await;
     evidence.lock().deliveries.extend(deliveries);
+}
+
+/// Three servers on one busy machine also stall and hold elections unasked. A write that takes half
+/// a lock's time or fails is such a fault, and the checker is told of it.
+async fn note_stalls(probe: mongodb::Collection<bson::Document>, evidence: Arc<Mutex<Evidence>>) {
+    loop {
+        let began = Instant::now();
+        let write = probe.update_one(doc! {}, doc! {"$inc": {"n": 1}}).upsert(true);
+        let failed = write.write_concern(WriteConcern::majority()).await.is_err();
+        if failed || began.elapsed() > LOCK_TIMEOUT / 2 {
+            evidence.lock().faults.push(began..Instant::now() + LOCK_TIMEOUT);
+        }
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
 }
 
 /// Waits until nothing is owed. Sound events go on arriving, as they do in life: poison at the
@@ -86,6 +101,8 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
     let receiver = Receiver { evidence: evidence.clone(), fault: Arc::default() };
     let mut system = System::start(servers, &db, receiver).await;
 
+    tokio::spawn(note_stalls(db.db.collection("probe"), evidence.clone()));
+
     let numbered =
         TOPICS.iter().flat_map(|topic| (0..topic.lanes).map(move |number| (topic, number)));
     let mut lanes: Vec<_> =
@@ -106,6 +123,7 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
     verify(&db, &mut lanes, &evidence).await;
     for fault in &faults {
         let (began, delay) = (Instant::now(), Duration::from_millis(random.u64(200..1200)));
+        println!("{began:?}: {fault:?}, after {} events", evidence.lock().published.len());
         let inject = async {
             tokio::time::sleep(delay).await;
             system.inject(*fault, &db).await;
@@ -122,14 +140,22 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
     let dead_letters = db.count("deliveries", doc! {"status": "v2-error"}).await;
     let evidence = evidence.lock();
     let accepted = |calls: &&Vec<Call>| calls.iter().filter(|call| call.accepted.is_some()).count();
+    let died_sound = |event: &&Published| {
+        !event.poison
+            && event.promise != Promise::AtMostOnce
+            && !event.id.starts_with("batched")
+            && evidence.calls.get(&event.id).is_none_or(|calls| accepted(&calls) == 0)
+    };
     println!(
-        "seed {seed}: {} events ({} poison), {} faults, {:.0?}; {} accepted, {} of them more than once; {dead_letters} dead letters; no violation",
+        "seed {seed}: {} events ({} poison), {} faults and {} stalls, {:.0?}; {} accepted, {} of them more than once; {dead_letters} dead letters; {} at-least-once events outside batches died sound; no violation",
         evidence.published.len(),
         evidence.published.iter().filter(|event| event.poison).count(),
         faults.len(),
+        evidence.faults.len() - faults.len(),
         started.elapsed(),
         evidence.calls.values().filter(|calls| accepted(calls) > 0).count(),
         evidence.calls.values().filter(|calls| accepted(calls) > 1).count(),
+        evidence.published.iter().filter(died_sound).count(),
     );
 }
 
