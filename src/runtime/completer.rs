@@ -35,7 +35,7 @@ async fn record(shared: Arc<Shared>, group: Vec<Completion>) {
         tokio::time::sleep(ERROR_PAUSE).await;
     }
     shared.locks.release(&group);
-    shared.slots.awaiting_record(-(group.len() as isize));
+    shared.slots.recorded(group.len(), began.elapsed() > tuning.lock_timeout / 10);
     announce(&shared, &group);
 }
 

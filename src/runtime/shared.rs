@@ -113,7 +113,7 @@ impl Shared {
 
     /// Queues an outcome for the completer.
     pub fn complete(&self, completion: Completion) {
-        self.slots.awaiting_record(1);
+        self.slots.awaiting_record();
         // Fails only once the consumer has stopped, and then the lock expires.
         self.completions.send(completion).ok();
     }

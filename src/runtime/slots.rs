@@ -10,15 +10,16 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 /// Claims are made ahead for this much work, well within the second after which they go back.
 const AHEAD_TIME: Duration = Duration::from_millis(250);
-/// Larger groups no longer make a write cheaper for each document.
-const MOST_AHEAD: usize = 1024;
 /// With this much claimed ahead, the order in which the backlog is taken no longer shows.
 const FAST_AHEAD: usize = 256;
 /// Nothing is claimed ahead, and nothing at all, while this many bytes of events are held.
 const AHEAD_BYTES: usize = 16 << 20;
 const MOST_BYTES: usize = 64 << 20;
-/// Claiming waits for MongoDB once this many outcomes do. A crash repeats those calls.
-const MOST_UNRECORDED: isize = 2048;
+/// Claiming waits for MongoDB once a window of outcomes does, and half a window is claimed ahead. A
+/// crash repeats those calls, and past the widest, a write is no cheaper for each document.
+const NARROWEST_WINDOW: usize = 64;
+const FIRST_WINDOW: usize = 512;
+const WIDEST_WINDOW: usize = 2048;
 
 /// What the subscriptions of one process take turns at.
 #[derive(Clone)]
@@ -54,7 +55,8 @@ struct State {
     limit: usize,
     taken: usize,
     bytes: usize,
-    unrecorded: isize,
+    unrecorded: usize,
+    window: usize,
     call_time: Option<Duration>,
     /// Deliveries that may not be claimed ahead are waiting for a free slot.
     draining: bool,
@@ -78,7 +80,11 @@ impl Slots {
             max_concurrency,
             calls: Arc::new(Semaphore::new(max_concurrency)),
             pool,
-            state: Mutex::new(State { limit: max_concurrency, ..State::default() }),
+            state: Mutex::new(State {
+                limit: max_concurrency,
+                window: FIRST_WINDOW,
+                ..State::default()
+            }),
             roomy: Notify::new(),
         })
     }
@@ -86,15 +92,16 @@ impl Slots {
     fn room_in(&self, state: &State) -> Room {
         let ahead = match state.call_time {
             Some(time) if state.limit == self.max_concurrency => {
-                (AHEAD_TIME.div_duration_f64(time) * state.limit as f64).min(MOST_AHEAD as f64)
+                AHEAD_TIME.div_duration_f64(time) * state.limit as f64
             }
             _ => 0.0,
         } as usize;
         let (fast, draining) = (ahead >= FAST_AHEAD, state.draining);
-        if state.bytes >= MOST_BYTES || state.unrecorded >= MOST_UNRECORDED {
+        if state.bytes >= MOST_BYTES || state.unrecorded >= state.window {
             return Room { fast, draining, ..Room::default() };
         }
-        let ahead = if draining || state.bytes >= AHEAD_BYTES { 0 } else { ahead };
+        let ahead =
+            if draining || state.bytes >= AHEAD_BYTES { 0 } else { ahead.min(state.window / 2) };
         let total = (state.limit + ahead).saturating_sub(state.taken);
         let now = state.limit.saturating_sub(state.taken);
         Room { now, total, ample: total > ahead / 2, fast, draining }
@@ -131,8 +138,17 @@ impl Slots {
         self.change(|state| state.draining = draining);
     }
 
-    pub fn awaiting_record(&self, change: isize) {
-        self.change(|state| state.unrecorded += change);
+    pub fn awaiting_record(&self) {
+        self.change(|state| state.unrecorded += 1);
+    }
+
+    /// A slow write narrows the window: a busy MongoDB could not renew so many locks in time.
+    pub fn recorded(&self, count: usize, slowly: bool) {
+        self.change(|state| {
+            let window = if slowly { state.window / 2 } else { state.window + count };
+            state.window = window.clamp(NARROWEST_WINDOW, WIDEST_WINDOW);
+            state.unrecorded -= count;
+        });
     }
 
     /// Stops claiming ahead until a call has been timed again.
@@ -208,4 +224,19 @@ impl Drop for Slot {
             state.bytes -= self.bytes;
         });
     }
+}
+
+#[test]
+fn a_worker_holds_less_while_its_outcomes_are_stored_slowly() {
+    let slots = Slots::new(16, Pool::default());
+    slots.take(0, false, &mut None).unwrap().finish(Duration::ZERO);
+    let room_after = |writes, slowly| {
+        for _ in 0..writes {
+            (0..500).for_each(|_| slots.awaiting_record());
+            slots.recorded(500, slowly);
+        }
+        slots.room().total - 16
+    };
+    let seen = [(0, false), (9, false), (1, true), (9, true), (9, false)];
+    assert_eq!(seen.map(|(writes, slowly)| room_after(writes, slowly)), [256, 1024, 512, 32, 1024]);
 }
