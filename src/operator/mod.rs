@@ -14,6 +14,7 @@ mod objects;
 mod observe;
 mod plan;
 mod pods;
+mod readings;
 mod reconcile;
 mod secrets;
 mod upgrades;

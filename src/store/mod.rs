@@ -25,6 +25,7 @@ mod publishing;
 mod query;
 mod reports;
 mod seek;
+mod settings;
 mod subscriptions;
 mod survey;
 

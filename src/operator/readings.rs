@@ -1,0 +1,60 @@
+//! Turns what the store reads into the plain data that the planner takes.
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use super::plan;
+use crate::crd::{BacklogStatus, PositionStatus, Tally};
+use crate::store::{self, BACKLOG_COUNT_LIMIT, Store, Subscription, WorkerReport};
+
+/// Where to resume if the document is lost. From the settled mark no late event is missed, and the
+/// deliveries above it, which are never cleaned up, prevent repeats. The cursor serves where Node has
+/// led and may have cleaned them up, and under at-most-once, which would rather miss than repeat.
+pub fn position(stored: &Subscription) -> PositionStatus {
+    if !stored.lease.ours || stored.settings.at_most_once() {
+        return (&stored.cursor).into();
+    }
+    stored
+        .inherited
+        .as_ref()
+        .map_or(&stored.settled, |inherited| inherited.max(&stored.settled))
+        .into()
+}
+
+pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Backlog> {
+    let backlog = store.backlog(&stored, BACKLOG_COUNT_LIMIT).await?;
+    let seconds =
+        |time: bson::DateTime| Timestamp::from_second(time.timestamp_millis().max(0) / 1000).ok();
+    Ok(plan::Backlog {
+        counts: BacklogStatus {
+            total: backlog.total(),
+            undiscovered: backlog.undiscovered,
+            pending: backlog.pending,
+            in_flight: backlog.in_flight,
+            retrying: backlog.retrying,
+            dead_letters: backlog.dead_letters,
+            oldest_event_time: backlog.oldest_event_time.and_then(seconds).map(Time),
+            approximate: backlog.approximate,
+        },
+        oldest_expires: backlog.oldest_event_expiry.and_then(seconds),
+        position: position(&stored),
+        node_consumer_active: store.node_consumer_active(&stored).await?,
+    })
+}
+
+pub fn report(report: WorkerReport) -> plan::Report {
+    const MAX_ERROR_CHARACTERS: usize = 300;
+    let sink_unavailable = report.outage.is_some();
+    let error = report.outage.map(|outage| outage.cause).or(report.last_error);
+    plan::Report {
+        pod: report.name,
+        canary: report.canary,
+        tally: Tally {
+            successes: report.successes.max(0) as u64,
+            failures: report.failures.max(0) as u64,
+        },
+        sink_unavailable,
+        last_error: error.map(|error| error.chars().take(MAX_ERROR_CHARACTERS).collect()),
+        key_blocked: report.key_blocked,
+    }
+}
