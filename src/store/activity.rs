@@ -5,23 +5,18 @@
 use std::collections::HashMap;
 
 use bson::{Bson, Document, doc};
-use futures::TryStreamExt;
 
-use super::connection::guarantees;
+use super::collection::Cursor;
 use super::indexes::PROCESSING_BY_DEADLINE;
-use super::query::{by_key, count_in, merged};
-use super::{DeliveryStatus, Result, Store};
+use super::query::{admin, by_key, count_in, merged};
+use super::{CALL_DEADLINE, DeliveryStatus, Result, Store};
 use crate::model::SubscriptionKey;
 
 impl Store {
-    fn admin(&self) -> mongodb::Database {
-        self.client.database_with_options("admin", guarantees())
-    }
-
     /// How far each running build is through its current stage, in percent, by index name.
     pub async fn index_build_progress(&self) -> Result<HashMap<String, u32>> {
-        let collections =
-            [&self.events, &self.deliveries].map(|collection| collection.namespace().to_string());
+        let collections = [&self.events, &self.deliveries]
+            .map(|it| format!("{}.{}", self.database_name(), it.name()));
         let pipeline = [
             doc! {"$currentOp": {"allUsers": true}},
             doc! {"$match": {"ns": {"$in": collections.as_slice()}, "progress.total": {"$gt": 0}}},
@@ -31,7 +26,9 @@ impl Store {
                 "percent": {"$toInt": {"$divide": [{"$multiply": ["$progress.done", 100]}, "$progress.total"]}},
             }},
         ];
-        let builds: Vec<Document> = self.admin().aggregate(pipeline).await?.try_collect().await?;
+        let list = |it| async move { admin(&it).aggregate(pipeline).batch().await };
+        let builds =
+            Cursor::open(self.link.clone(), CALL_DEADLINE, list).await?.documents().await?;
         let read = |build: &Document| {
             Some((
                 build.get_str("name").ok()?.into(),
@@ -44,21 +41,20 @@ impl Store {
     /// Operations that wait for a lock or for a turn in the storage engine.
     pub async fn queued_operations(&self) -> Result<u64> {
         let command = doc! {"serverStatus": 1, "metrics": 0, "wiredTiger": 0, "locks": 0};
-        let status = self.admin().run_command(command).as_raw().await?;
+        let status = self.admin_command(command).await?;
         Ok(count_in(status.get_document("globalLock")?.get_document("currentQueue")?, "total"))
     }
 
     /// How far the slowest secondary is behind. `hello` lists no hidden or delayed member, and those
     /// are left out: they may be behind on purpose.
     pub async fn replication_lag_seconds(&self) -> Result<u64> {
-        let admin = self.admin();
-        let hello = admin.run_command(doc! {"hello": 1}).await?;
+        let hello = self.command(doc! {"hello": 1}).await?;
         let visible: Vec<_> = ["hosts", "passives"]
             .iter()
             .filter_map(|list| hello.get_array(list).ok())
             .flatten()
             .collect();
-        let status = admin.run_command(doc! {"replSetGetStatus": 1}).await?;
+        let status = Document::try_from(self.admin_command(doc! {"replSetGetStatus": 1}).await?)?;
         let members = status.get_array("members")?.iter().filter_map(Bson::as_document);
         let applied: Vec<_> = members
             .filter(|member| matches!(member.get_str("stateStr"), Ok("PRIMARY" | "SECONDARY")))

@@ -6,6 +6,7 @@ use std::{
 };
 
 use bson::{Bson, DateTime, Document, RawBsonRef, doc, raw::CStr, raw::cstr};
+use mongodb::options::WriteConcern;
 
 use super::{
     DeliveryStatus::{Pending, Processing},
@@ -231,7 +232,7 @@ impl Store {
         });
         // The primary alone: while secondaries lag, a wait for them would let these locks expire. A
         // renewal that is rolled back is only one that came late.
-        self.update_deliveries_on(1.into(), statements.collect()).await.map(drop)
+        self.update_deliveries_on(WriteConcern::nodes(1), statements.collect()).await.map(drop)
     }
 
     /// Makes pending deliveries the heads of their keys, or with `None` takes that back. A key

@@ -44,7 +44,7 @@ impl Store {
         if require_expiry {
             filter.insert("expiresAt", doc! {"$exists": true});
         }
-        self.deliveries.delete_many(filter).hint(DELIVERIES_BY_STATUS.hint()).await?;
+        self.deliveries.delete_many(filter, DELIVERIES_BY_STATUS).await?;
         Ok(last)
     }
 

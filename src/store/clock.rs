@@ -6,10 +6,9 @@ use std::{
 };
 
 use bson::{DateTime, Document, doc};
-use mongodb::Database;
 use parking_lot::Mutex;
 
-use super::Result;
+use super::{Result, link::Link};
 
 /// Follows a new primary, or a clock that was set, well within a lock's lifetime.
 const REFRESH: Duration = Duration::from_secs(20);
@@ -27,10 +26,10 @@ struct Reading {
 
 impl ServerClock {
     /// Also returns the server's `hello`.
-    pub(super) async fn start(database: &Database) -> Result<(Arc<Self>, Document)> {
-        let (reading, hello) = read(database).await?;
+    pub(super) async fn start(link: &Arc<Link>) -> Result<(Arc<Self>, Document)> {
+        let (reading, hello) = read(link).await?;
         let clock = Arc::new(Self(Mutex::new(reading)));
-        tokio::spawn(refresh(Arc::downgrade(&clock), database.clone()));
+        tokio::spawn(refresh(Arc::downgrade(&clock), Arc::downgrade(link)));
         Ok((clock, hello))
     }
 
@@ -40,19 +39,19 @@ impl ServerClock {
     }
 }
 
-async fn read(database: &Database) -> Result<(Reading, Document)> {
+async fn read(link: &Arc<Link>) -> Result<(Reading, Document)> {
     let sent = Instant::now();
-    let hello = database.run_command(doc! {"hello": 1}).await?;
+    let hello = link.call(|it| async move { it.run_command(doc! {"hello": 1}).await }).await?;
     let server_time = *hello.get_datetime("localTime")?;
     // Dated to the answer, so the estimate is never ahead and no lock is taken for expired early.
     Ok((Reading { server_time, at: Instant::now(), trip: sent.elapsed() }, hello))
 }
 
-async fn refresh(clock: Weak<ServerClock>, database: Database) {
+async fn refresh(clock: Weak<ServerClock>, link: Weak<Link>) {
     loop {
         tokio::time::sleep(REFRESH).await;
-        let Some(clock) = clock.upgrade() else { return };
-        if let Ok((reading, _)) = read(&database).await {
+        let Some((clock, link)) = clock.upgrade().zip(link.upgrade()) else { return };
+        if let Ok((reading, _)) = read(&link).await {
             let mut current = clock.0.lock();
             if reading.trip <= LONGEST_USEFUL_TRIP.max(current.trip) {
                 *current = reading;

@@ -2,24 +2,29 @@
 
 use std::{fmt, io::Write, sync::Arc, time::Duration};
 
-use bson::Document;
 use mongodb::{
-    Client, Collection,
+    Client,
     options::{
-        AuthMechanism, ClientOptions, ConnectionString, DatabaseOptions, HostInfo, ReadConcern,
-        ReadPreference, ServerAddress, Tls, TlsOptions, WriteConcern,
+        Acknowledgment, AuthMechanism, ClientOptions, ConnectionString, DatabaseOptions, HostInfo,
+        ReadConcern, ReadPreference, ServerAddress, Tls, TlsOptions, WriteConcern,
     },
 };
 use tempfile::NamedTempFile;
-use tokio::sync::OnceCell;
 
-use super::{Error, Result, Store, clock::ServerClock};
+use super::{
+    Collection, Error, Result, Store,
+    clock::ServerClock,
+    link::{Link, Origin},
+};
 use crate::model::Invalid;
 
 pub const DEFAULT_PREFIX: &str = "orionjs.pulse";
 
 /// Outlasts an election, which MongoDB puts at 12 s, at half the driver's default.
 const SERVER_SELECTION_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Without it, each write would wait in the server for as long as the secondaries are behind.
+const MAJORITY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// As in other drivers. With this one's ten, writes that wait for a majority hold up lock renewals.
 const POOL_SIZE: u32 = 100;
@@ -104,7 +109,7 @@ impl Connection {
     }
 
     /// The driver reads TLS material from files only, once, as the client is made.
-    async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
+    pub(super) async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
         let mut options = ClientOptions::parse(self.parse()?).await?;
         options.max_pool_size = pool_size.or(options.max_pool_size).or(Some(POOL_SIZE));
         options.max_idle_time.get_or_insert(LONGEST_IDLE);
@@ -180,10 +185,14 @@ pub(crate) fn check_prefix(prefix: &str) -> Result<(), Invalid> {
     )
 }
 
+pub(super) fn majority() -> WriteConcern {
+    WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(MAJORITY_TIMEOUT).build()
+}
+
 /// Delivery rests on these, so the URI cannot change them.
 pub(super) fn guarantees() -> DatabaseOptions {
     DatabaseOptions::builder()
-        .write_concern(WriteConcern::majority())
+        .write_concern(majority())
         .read_concern(ReadConcern::local())
         .selection_criteria(Some(ReadPreference::Primary.into()))
         .build()
@@ -192,43 +201,40 @@ pub(super) fn guarantees() -> DatabaseOptions {
 impl Store {
     /// Connects and logs in. Creates nothing.
     pub async fn connect(connection: &Connection) -> Result<Self> {
-        let database = connection.database_name()?;
-        let store =
-            Self::open(connection.client(None).await?, &database, &connection.collection_prefix)
-                .await?;
-        Ok(Self { for_streams: Some(Arc::new((connection.clone(), OnceCell::new()))), ..store })
+        check_database(&connection.database_name()?)?;
+        let link = Link::open(Origin { connection: connection.clone(), pool_size: None }).await?;
+        Self::on(link, &connection.collection_prefix).await
     }
 
-    /// A change stream holds a connection all the time, so streams have a pool of their own.
-    pub(super) async fn events_to_watch(&self) -> Result<Collection<Document>> {
-        let Some((connection, client)) = self.for_streams.as_deref() else {
-            return Ok(self.events.clone());
-        };
-        let client = client.get_or_try_init(|| connection.client(Some(u32::MAX))).await?;
-        let database = client.database_with_options(self.database.name(), guarantees());
-        Ok(database.collection(self.events.name()))
-    }
-
-    /// Uses a client that the caller already has.
+    /// Uses a client that the caller already has. If its connections stall, calls fail at their
+    /// deadline, but the store cannot replace it.
     pub async fn open(client: Client, database: &str, prefix: &str) -> Result<Self> {
         check_database(database)?;
+        Self::on(Link::new(&client, database, None), prefix).await
+    }
+
+    async fn on(link: Arc<Link>, prefix: &str) -> Result<Self> {
         check_prefix(prefix)?;
-        let database = client.database_with_options(database, guarantees());
-        let (clock, hello) = ServerClock::start(&database).await?;
-        let collection = |suffix| database.collection(&format!("{prefix}.{suffix}"));
+        let (clock, hello) = ServerClock::start(&link).await?;
+        let collection = |suffix| Collection::new(&link, &format!("{prefix}.{suffix}"));
         Ok(Self {
             events: collection("events"),
             subscriptions: collection("subscriptions"),
             deliveries: collection("deliveries"),
             workers: collection("workers"),
-            for_streams: None,
+            stream_link: Default::default(),
             cleanup_turn: Default::default(),
             supports_transactions: hello.contains_key("setName")
                 || hello.get_str("msg").is_ok_and(|role| role == "isdbgrid"),
-            client,
-            database,
+            link,
             clock,
         })
+    }
+
+    pub(super) async fn stream_link(&self) -> Result<&Arc<Link>> {
+        let Some(Origin { connection, .. }) = self.link.origin() else { return Ok(&self.link) };
+        let origin = || Origin { connection: connection.clone(), pool_size: Some(u32::MAX) };
+        self.stream_link.get_or_try_init(|| Link::open(origin())).await
     }
 }
 

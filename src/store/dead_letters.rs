@@ -1,14 +1,15 @@
 //! Finding, retrying and discarding dead letters.
 
 use bson::{Bson, DateTime, Document, RawDocument, doc};
-use mongodb::Cursor;
 use serde::Serialize;
 
 use super::{
     AttemptError, DeliveryStatus, Result, Store, Subscription,
     attempts::{as_rfc3339, events_held, expiry_of},
+    collection::{Cursor, Find},
     deliveries::{DELIVERY_POSITION, by_events, event_id_of},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
+    link::LONG_CALL_DEADLINE,
     outcomes::EXPIRY_HELD,
     query::{Keys, by_key, collect, count_in, field, merged, statement, text},
 };
@@ -91,7 +92,7 @@ impl DeadLetterFilter {
 /// One pass along an index, so a retry that fails again is not met a second time.
 pub(crate) struct DeadLetterScan {
     key: SubscriptionKey,
-    cursor: Cursor<Document>,
+    cursor: Cursor,
 }
 
 impl DeadLetterScan {
@@ -113,11 +114,7 @@ fn still_dead<'a>(key: &SubscriptionKey, ids: impl IntoIterator<Item = &'a Event
 }
 
 impl Store {
-    fn find_dead_letters(
-        &self,
-        key: &SubscriptionKey,
-        filter: &DeadLetterFilter,
-    ) -> mongodb::action::Find<'_, Document> {
+    fn find_dead_letters(&self, key: &SubscriptionKey, filter: &DeadLetterFilter) -> Find {
         let (query, index) = filter.query(key);
         self.deliveries.find(query).hint(index.hint()).projection(doc! {"attempts": 0})
     }
@@ -148,7 +145,8 @@ impl Store {
     pub(super) async fn count_held_events(&self, filter: Document, index: Keys) -> Result<u64> {
         let sums = doc! {"_id": null, "events": {"$sum": events_held()}};
         let stages = [doc! {"$match": filter}, doc! {"$group": sums}];
-        let cursor = self.deliveries.aggregate(stages).hint(index.hint()).await?;
+        let cursor =
+            self.deliveries.aggregate(stages).hint(index.hint()).within(LONG_CALL_DEADLINE).await?;
         let sums = collect(cursor, |it| Some(count_in(it, "events")));
         Ok(sums.await?.pop().unwrap_or_default())
     }
@@ -204,8 +202,7 @@ impl Store {
     ) -> Result<()> {
         let dead = still_dead(&subscription.key, letters.iter().map(|it| &it.event_id));
         let settled = DELIVERY_POSITION.between(&Position::start(), Some(&subscription.settled));
-        let delete = self.deliveries.delete_many(merged(dead.clone(), settled));
-        delete.hint(DELIVERIES_BY_EVENT.hint()).await?;
+        self.deliveries.delete_many(merged(dead.clone(), settled), DELIVERIES_BY_EVENT).await?;
         let finished = doc! {"$set": {
             "status": DeliveryStatus::Success, "discardedAt": self.now(), "error": "$$REMOVE",
             "expiresAt": {"$ifNull": ["$expiresAt", EXPIRY_HELD]},

@@ -6,17 +6,11 @@ use bson::{
     Bson, DateTime, Document, RawArrayBuf, RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr,
     rawdoc,
 };
-use futures::FutureExt;
-use mongodb::{
-    error::ErrorKind,
-    options::{ReadConcern, ReadPreference, WriteConcern},
-};
 
 use super::{
-    Lock, Result, Store, StoredEvent,
+    LeaderSession, Lock, Result, Store, StoredEvent,
     error::DUPLICATE_KEY,
     indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT},
-    lease::held_by,
     query::{PositionFields, any_of, by_key, collect, field, merged, number},
     subscriptions::CURSOR,
 };
@@ -176,6 +170,7 @@ impl NewDelivery {
 pub(crate) struct Fence<'a> {
     pub token: &'a LockToken,
     pub cursor: &'a Position,
+    pub session: &'a mut LeaderSession,
 }
 
 impl Store {
@@ -186,19 +181,13 @@ impl Store {
         deliveries: &[NewDelivery],
         lock: &Lock,
     ) -> Result<bool> {
-        let documents = deliveries.iter().map(|delivery| delivery.encode(key, lock));
-        let collection = self.deliveries.clone_with_type::<RawDocumentBuf>();
-        let Err(error) = collection.insert_many(documents).ordered(false).await else {
+        let documents: Vec<_> = deliveries.iter().map(|it| it.encode(key, lock)).collect();
+        let Err(error) = self.deliveries.insert_many(documents, false).await else {
             return Ok(true);
         };
-        match &*error.kind {
-            ErrorKind::InsertMany(failure)
-                if failure.write_concern_error.is_none()
-                    && failure.write_errors.iter().flatten().all(|it| it.code == DUPLICATE_KEY) =>
-            {
-                Ok(false)
-            }
-            _ => Err(error.into()),
+        match error.refused_documents() {
+            Some(refused) if refused.iter().all(|it| it.code == DUPLICATE_KEY) => Ok(false),
+            _ => Err(error),
         }
     }
 
@@ -212,31 +201,10 @@ impl Store {
         fence: Fence<'_>,
     ) -> Result<bool> {
         let documents: Vec<_> = deliveries.iter().map(|it| it.encode(key, lock)).collect();
-        let leading = merged(by_key(key), held_by(fence.token));
         // The fresh token makes this a real write, which conflicts with any change of leader.
         let moved = doc! {"updatedAt": lock.at, "lastInsertToken": &lock.token};
         let update = doc! {"$set": merged(CURSOR.write(fence.cursor), moved)};
-        let mut session = self.client.start_session().await?;
-        let transaction = session
-            .start_transaction()
-            .write_concern(WriteConcern::majority())
-            .read_concern(ReadConcern::local())
-            .selection_criteria(ReadPreference::Primary.into());
-        let context = (self, documents, leading, update);
-        let committed = transaction.and_run(context, |session, context| {
-            async move {
-                let (store, documents, leading, update) = &*context;
-                let moved = store.subscriptions.update_one(leading.clone(), update.clone());
-                if moved.session(&mut *session).await?.matched_count == 0 {
-                    return Ok(false);
-                }
-                let collection = store.deliveries.clone_with_type::<RawDocumentBuf>();
-                collection.insert_many(documents).session(session).await?;
-                Ok(true)
-            }
-            .boxed()
-        });
-        Ok(committed.await?)
+        self.insert_while_leading((key, fence.token), fence.session, update, documents).await
     }
 
     /// Which of these events, given in order, have no delivery of their own and are in no batch.
@@ -300,13 +268,7 @@ impl Store {
             by_events(key, [id]),
             doc! {"eventSequence": sequence, "status": {"$in": ended.as_slice()}},
         );
-        Ok(self
-            .deliveries
-            .delete_many(filter)
-            .hint(DELIVERIES_BY_EVENT.hint())
-            .await?
-            .deleted_count
-            > 0)
+        Ok(self.deliveries.delete_many(filter, DELIVERIES_BY_EVENT).await? > 0)
     }
 }
 

@@ -1,6 +1,6 @@
 //! What can go wrong, in words that hold no credential.
 
-use mongodb::error::{ErrorKind, WriteFailure};
+use mongodb::error::{ErrorKind, IndexedWriteError, WriteFailure};
 
 use crate::model::{Difference, EventId, Invalid, SubscriptionKey};
 
@@ -26,6 +26,8 @@ pub enum Error {
     Tls(String),
     #[error("MongoDB cannot be reached; check the URI's hosts and the network: {0}")]
     Unreachable(String),
+    #[error("MongoDB has not answered in {} s; check the server and the network", .0.as_secs())]
+    NoAnswer(std::time::Duration),
     #[error("MongoDB refused the login; check the user, the password and authSource: {0}")]
     LoginRefused(String),
     #[error("the MongoDB user lacks a privilege; grant it readWrite on the database: {0}")]
@@ -77,7 +79,28 @@ pub enum Error {
 impl Error {
     /// Whether a unique index refused a write, or its own build.
     pub fn is_duplicate_key(&self) -> bool {
-        matches!(self, Self::Mongo(error) if code(error) == Some(DUPLICATE_KEY))
+        self.code() == Some(DUPLICATE_KEY)
+    }
+
+    /// The server's error code, for a command or a single write.
+    pub(super) fn code(&self) -> Option<i32> {
+        let Self::Mongo(error) = self else { return None };
+        match &*error.kind {
+            ErrorKind::Command(refusal) => Some(refusal.code),
+            ErrorKind::Write(WriteFailure::WriteError(refusal)) => Some(refusal.code),
+            _ => None,
+        }
+    }
+
+    /// The documents that an insert refused, if nothing else went wrong with it.
+    pub(super) fn refused_documents(&self) -> Option<&[IndexedWriteError]> {
+        let Self::Mongo(error) = self else { return None };
+        match &*error.kind {
+            ErrorKind::InsertMany(failure) if failure.write_concern_error.is_none() => {
+                failure.write_errors.as_deref()
+            }
+            _ => None,
+        }
     }
 }
 
@@ -101,14 +124,5 @@ impl From<mongodb::error::Error> for Error {
 impl From<bson::error::Error> for Error {
     fn from(error: bson::error::Error) -> Self {
         Self::Undecodable(error.to_string())
-    }
-}
-
-/// The server's error code, for a command or a single write.
-pub(super) fn code(error: &mongodb::error::Error) -> Option<i32> {
-    match &*error.kind {
-        ErrorKind::Command(refusal) => Some(refusal.code),
-        ErrorKind::Write(WriteFailure::WriteError(refusal)) => Some(refusal.code),
-        _ => None,
     }
 }

@@ -4,10 +4,11 @@
 use std::collections::HashMap;
 
 use bson::{Bson, DateTime, Document, RawBson, RawBsonRef, RawDocument, doc, oid::ObjectId};
-use mongodb::{Cursor, options::ReadConcern};
+use mongodb::options::ReadConcern;
 
 use super::{
-    Result, Store,
+    CALL_DEADLINE, Result, Store,
+    collection::{Cursor, Find},
     indexes::{BY_ID, EVENTS_BY_POSITION},
     query::{PositionFields, collect, count_in, event_id, field, merged, text},
 };
@@ -80,7 +81,7 @@ pub(crate) struct Loaded {
     pub complete: bool,
 }
 
-async fn read_within(mut cursor: Cursor<Document>, budget: usize) -> Result<Loaded> {
+async fn read_within(mut cursor: Cursor, budget: usize) -> Result<Loaded> {
     let (mut events, mut bytes) = (Vec::new(), 0);
     while bytes < budget && cursor.advance().await? {
         let event = StoredEvent::decode(cursor.current());
@@ -91,11 +92,7 @@ async fn read_within(mut cursor: Cursor<Document>, budget: usize) -> Result<Load
 }
 
 impl Store {
-    fn find_events_in_order(
-        &self,
-        filter: Document,
-        limit: usize,
-    ) -> mongodb::action::Find<'_, Document> {
+    fn find_events_in_order(&self, filter: Document, limit: usize) -> Find {
         self.events
             .find(filter)
             .hint(EVENTS_BY_POSITION.hint())
@@ -151,7 +148,7 @@ impl Store {
         Ok(collect(find.await?, |document| EVENT_POSITION.read(document)).await?.pop())
     }
 
-    fn find_events_by_id(&self, ids: &[&EventId]) -> mongodb::action::Find<'_, Document> {
+    fn find_events_by_id(&self, ids: &[&EventId]) -> Find {
         // A driver gives an ObjectId to an event inserted without an id. We know it by its hex.
         let objects = ids.iter().filter_map(|id| ObjectId::parse_str(id.as_str()).ok());
         let stored = ids.iter().map(|id| id.as_str().into()).chain(objects.map(Bson::from));
@@ -227,14 +224,20 @@ impl Store {
             doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
             doc! {"$project": {"_id": 1}},
         ];
-        let events = self.events_to_watch().await?;
+        let link = self.stream_link().await?;
+        let pool = link.pool();
+        let events = pool.database.collection::<Document>(self.events.name());
         // MongoDB refuses a change stream with any other read concern.
-        let watch = events.watch().pipeline(pipeline).read_concern(ReadConcern::majority());
-        let mut stream = watch.await?.with_type::<Document>();
+        let open = async move {
+            events.watch().pipeline(pipeline).read_concern(ReadConcern::majority()).await
+        };
+        let mut stream =
+            link.call_on(pool.clone(), CALL_DEADLINE, open).await?.with_type::<Document>();
         // Events stored before the stream opened have had no notice.
         let mut inserted = true;
         while on_insert(inserted) && stream.is_alive() {
-            inserted = stream.next_if_any().await?.is_some();
+            let next = async move { Ok((stream.next_if_any().await?.is_some(), stream)) };
+            (inserted, stream) = link.call_on(pool.clone(), CALL_DEADLINE, next).await?;
         }
         Ok(())
     }

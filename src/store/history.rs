@@ -149,11 +149,15 @@ impl Store {
         group: Option<&str>,
         topic: Option<&str>,
     ) -> Result<Vec<SubscriptionKey>> {
-        let distinct = async |name, given: Option<&str>, filter| -> Result<Vec<String>> {
+        let distinct = async |name: &'static str,
+                              given: Option<&str>,
+                              filter|
+               -> Result<Vec<String>> {
             if let Some(given) = given {
                 return Ok(vec![given.into()]);
             }
-            let values = self.deliveries.distinct(name, filter).await?;
+            let values =
+                self.deliveries.call(|it| async move { it.distinct(name, filter).await }).await?;
             Ok(values.iter().filter_map(|value| value.as_str().map(Into::into)).collect())
         };
         let mut keys = Vec::new();

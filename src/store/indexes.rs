@@ -1,13 +1,14 @@
 //! The indexes: Node Pulse's nine, and ours beside them. None is ever dropped here.
 
+use std::time::Duration;
+
 use bson::{Bson, Document, doc};
-use futures::TryStreamExt;
-use mongodb::Collection;
+use tokio::time::{Instant, sleep};
 
 use super::{
-    Error, Result, Store,
+    CALL_DEADLINE, Collection, Error, Result, Store,
+    collection::Cursor,
     deliveries::DeliveryStatus::{Pending, Processing},
-    error::code,
     query::{Keys, merged},
 };
 
@@ -138,7 +139,7 @@ pub(super) fn open_heads() -> Document {
 }
 
 impl Store {
-    fn expected_indexes(&self, set: IndexSet) -> Vec<(&Collection<Document>, Vec<Index>)> {
+    fn expected_indexes(&self, set: IndexSet) -> Vec<(&Collection, Vec<Index>)> {
         let index = |name, keys, options| Index { name, keys, options };
         let ttl = |name| index(name, BY_EXPIRY, doc! {"expireAfterSeconds": 0});
         let unique = |name, keys| index(name, keys, doc! {"unique": true});
@@ -188,15 +189,14 @@ impl Store {
     }
 
     /// An index that is being built is listed as `{spec, buildUUID}`.
-    pub(super) async fn list_indexes(
-        &self,
-        collection: &Collection<Document>,
-    ) -> Result<Vec<Document>> {
+    pub(super) async fn list_indexes(&self, collection: &Collection) -> Result<Vec<Document>> {
         let command = doc! {"listIndexes": collection.name(), "includeBuildUUIDs": true};
-        match self.database.run_cursor_command(command).await {
-            Ok(cursor) => Ok(cursor.try_collect().await?),
-            Err(error) if code(&error) == Some(NAMESPACE_NOT_FOUND) => Ok(Vec::new()),
-            Err(error) => Err(error.into()),
+        let list =
+            |it: mongodb::Database| async move { it.run_cursor_command(command).batch().await };
+        match Cursor::open(self.link.clone(), CALL_DEADLINE, list).await {
+            Ok(cursor) => cursor.documents().await,
+            Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Ok(Vec::new()),
+            Err(error) => Err(error),
         }
     }
 
@@ -226,13 +226,42 @@ impl Store {
             reports.iter().any(|it| it.name == index.name && it.state == IndexState::Ready)
         };
         for (collection, indexes) in self.expected_indexes(set) {
-            let specs: Vec<_> = indexes.iter().filter(|it| !ready(it)).map(Index::spec).collect();
-            if !specs.is_empty() {
-                // This joins a build that is already running.
-                let command = doc! {"createIndexes": collection.name(), "indexes": specs};
-                self.database.run_command(command).await?;
+            let missing: Vec<_> = indexes.iter().filter(|it| !ready(it)).collect();
+            if !missing.is_empty() {
+                self.build(collection, &missing).await?;
             }
         }
         Ok(())
+    }
+
+    /// A build may take hours, so its call can have no fixed deadline. It counts as stalled once
+    /// MongoDB has not listed it as running for the time of one.
+    async fn build(&self, collection: &Collection, indexes: &[&Index]) -> Result<()> {
+        let specs: Vec<_> = indexes.iter().map(|index| index.spec()).collect();
+        // This joins a build that is already running.
+        let command = doc! {"createIndexes": collection.name(), "indexes": specs};
+        let pool = self.link.pool();
+        let database = pool.database.clone();
+        let create = async move { database.run_command(command).await };
+        let create = self.link.call_on(pool, Duration::MAX, create);
+        let watch = async {
+            let mut last_seen = Instant::now();
+            while last_seen.elapsed() < CALL_DEADLINE {
+                sleep(CALL_DEADLINE / 4).await;
+                let Ok(listed) = self.list_indexes(collection).await else { continue };
+                let states: Vec<_> = indexes.iter().map(|index| index.state(&listed)).collect();
+                if states.iter().all(|state| *state == IndexState::Ready) {
+                    return Ok(());
+                }
+                if states.contains(&IndexState::Building) {
+                    last_seen = Instant::now();
+                }
+            }
+            Err(Error::NoAnswer(CALL_DEADLINE))
+        };
+        tokio::select! {
+            created = create => created.map(drop),
+            watched = watch => watched,
+        }
     }
 }

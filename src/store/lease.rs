@@ -48,7 +48,8 @@ impl Store {
             fields.insert(INHERITED.0, format!("${}", CURSOR.0));
             fields.insert(INHERITED.1, format!("${}", CURSOR.1));
         }
-        self.update_subscription(&seen.key, guard, vec![doc! {"$set": fields}]).await
+        let take = self.update_subscription(&seen.key, guard, vec![doc! {"$set": fields}]);
+        self.unblocking(seen, take).await
     }
 
     /// `None` if the lease has gone to another.

@@ -167,8 +167,8 @@ impl Store {
         let find = find.hint(DELIVERIES_BY_STATUS.hint()).projection(doc! {"eventId": 1});
         let ids = collect(find.limit(BATCH as i64).await?, event_id_of).await?;
         if !ids.is_empty() {
-            let delete = self.deliveries.delete_many(merged(by_events(key, &ids), passed));
-            delete.hint(DELIVERIES_BY_EVENT.hint()).await?;
+            let filter = merged(by_events(key, &ids), passed);
+            self.deliveries.delete_many(filter, DELIVERIES_BY_EVENT).await?;
         }
         Ok(ids.len() == BATCH)
     }

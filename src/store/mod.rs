@@ -1,7 +1,7 @@
 //! Every MongoDB query, the indexes and the stored format, which Node Pulse shares.
 //!
-//! Writes but lock renewals wait for a majority, and reads go to the primary. The driver's futures are not
-//! cancel-safe, so neither are these: await them to the end, or spawn them.
+//! Reads go to the primary, and every write but a lock's renewal waits for a majority. Each call has
+//! a deadline, and its future may be dropped. A write that is dropped or fails may still be carried out.
 
 mod activity;
 mod attempts;
@@ -9,6 +9,7 @@ mod backlog;
 mod claims;
 mod cleanup;
 mod clock;
+mod collection;
 mod connection;
 mod dead_letters;
 mod deliveries;
@@ -18,6 +19,7 @@ mod history;
 mod indexes;
 mod lease;
 mod legacy;
+mod link;
 mod migration;
 mod outcomes;
 mod ownership;
@@ -28,14 +30,16 @@ mod seek;
 mod settings;
 mod subscriptions;
 mod survey;
+mod transaction;
 
 use std::sync::Arc;
 
 pub(crate) use attempts::as_rfc3339;
 pub use attempts::{AttemptError, AttemptRecord, AttemptStatus, LockState};
 pub use backlog::{BACKLOG_COUNT_LIMIT, Backlog};
-use bson::{DateTime, Document};
+use bson::DateTime;
 pub(crate) use claims::{Lock, Pick};
+use collection::Collection;
 pub use connection::{Connection, DEFAULT_PREFIX, TlsFiles};
 pub(crate) use connection::{check_database, check_prefix};
 pub use dead_letters::{DeadLetter, DeadLetterFilter};
@@ -47,29 +51,31 @@ pub use history::{HISTORY_BUDGET, HistoryPage, HistoryQuery, MAX_HISTORY_LIMIT};
 pub use indexes::{IndexReport, IndexSet, IndexState};
 pub use lease::LEASE_DURATION;
 pub(crate) use legacy::LegacyPosition;
+pub use link::CALL_DEADLINE;
+use link::Link;
 pub use migration::Converted;
 pub(crate) use migration::{OLD_FINISHED, OLD_PENDING, OLD_STATUSES};
-use mongodb::{Client, Collection, Database};
+use mongodb::Client;
 pub(crate) use outcomes::{Completion, Outcome};
 pub use ownership::Owner;
 pub use publishing::EventDocument;
 pub use reports::{Outage, WorkerReport};
 pub use seek::Seek;
 pub use subscriptions::{Control, Lease, Subscription};
+pub(crate) use transaction::LeaderSession;
 
 /// One Pulse installation: a database and a collection prefix. Clones share the connections.
 #[derive(Clone)]
 pub struct Store {
-    client: Client,
-    database: Database,
-    events: Collection<Document>,
-    subscriptions: Collection<Document>,
-    deliveries: Collection<Document>,
-    workers: Collection<Document>,
+    link: Arc<Link>,
+    events: Collection,
+    subscriptions: Collection,
+    deliveries: Collection,
+    workers: Collection,
     clock: Arc<clock::ServerClock>,
     supports_transactions: bool,
-    /// Absent where the caller brought the client.
-    for_streams: Option<Arc<(Connection, tokio::sync::OnceCell<Client>)>>,
+    /// A change stream holds a connection all the time, so streams have a pool of their own.
+    stream_link: Arc<tokio::sync::OnceCell<Arc<Link>>>,
     /// Subscriptions take turns at cleanup, a batch each.
     cleanup_turn: Arc<tokio::sync::Mutex<()>>,
 }
@@ -80,12 +86,13 @@ impl Store {
         self.clock.now()
     }
 
+    /// For the application's own queries and sessions, which get no deadline from the store.
     pub fn client(&self) -> &Client {
-        &self.client
+        self.link.first_database().client()
     }
 
     pub fn database_name(&self) -> &str {
-        self.database.name()
+        self.link.first_database().name()
     }
 
     /// False on a standalone server.

@@ -1,9 +1,9 @@
 //! Which Kubernetes resource manages a subscription, and what only that resource may do to it.
 
 use bson::{Bson, Document, doc};
-use futures::TryStreamExt;
 use serde::Deserialize;
 
+use super::indexes::BY_ID;
 use super::query::{by_key, merged};
 use super::{Result, Store, Subscription};
 use crate::model::SubscriptionKey;
@@ -52,15 +52,16 @@ impl Store {
             .find(by_key(key))
             .projection(doc! {"_id": 1})
             .limit(DELETE_BATCH as i64);
-        let batch: Vec<Document> = batch.await?.try_collect().await?;
+        let batch = batch.await?.documents().await?;
         let ids: Vec<_> = batch.iter().filter_map(|delivery| delivery.get("_id")).collect();
         self.deliveries
-            .delete_many(doc! {"consumerGroup": &key.consumer_group, "_id": {"$in": ids}})
+            .delete_many(doc! {"consumerGroup": &key.consumer_group, "_id": {"$in": ids}}, BY_ID)
             .await?;
         if batch.len() == DELETE_BATCH {
             return Ok(false);
         }
-        self.subscriptions.delete_one(merged(by_key(key), owner.fields())).await?;
+        let owned = merged(by_key(key), owner.fields());
+        self.subscriptions.call(|it| async move { it.delete_one(owned).await }).await?;
         Ok(true)
     }
 }

@@ -7,10 +7,11 @@ use std::{
 };
 
 use bson::{Bson, RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr, rawdoc};
-use mongodb::{ClientSession, error::ErrorKind, options::ReadConcern};
+use mongodb::{ClientSession, options::ReadConcern};
 
 use super::{
     Error, Result, Store,
+    connection::guarantees,
     error::DUPLICATE_KEY,
     indexes::BY_ID,
     query::{any_of, collect},
@@ -96,25 +97,18 @@ impl Store {
     /// Stores events in order, and answers for each whether it is new. One that is already stored,
     /// with the same id, topic and data, is not. The outer error leaves open which events were stored.
     pub async fn insert_events(&self, events: &[EventDocument]) -> Result<Vec<Result<bool>>> {
-        let collection = self.events.clone_with_type::<RawDocumentBuf>();
         let mut results = vec![Ok(true); events.len()];
         let mut waiting: VecDeque<_> = events.iter().zip(&mut results).collect();
         // An ordered insert stops at a refusal. Halving what follows keeps a run of them linear.
         let mut window = events.len();
         while !waiting.is_empty() {
             let mut sent: Vec<_> = waiting.drain(..window.min(waiting.len())).collect();
-            let Err(error) = collection.insert_many(sent.iter().map(|(it, _)| &*it.bytes)).await
-            else {
+            let documents = sent.iter().map(|(event, _)| event.bytes.clone()).collect();
+            let Err(error) = self.events.insert_many(documents, true).await else {
                 window *= 2;
                 continue;
             };
-            let refusal = match &*error.kind {
-                ErrorKind::InsertMany(failure) if failure.write_concern_error.is_none() => {
-                    failure.write_errors.iter().flatten().next()
-                }
-                _ => None,
-            };
-            let Some(refusal) = refusal else { return Err(error.into()) };
+            let Some([refusal, ..]) = error.refused_documents() else { return Err(error) };
             let mut unstored = sent.split_off(refusal.index);
             *unstored[0].1 = match refusal.code {
                 DUPLICATE_KEY => Ok(false),
@@ -180,7 +174,9 @@ impl Store {
         events: &[EventDocument],
     ) -> mongodb::error::Result<()> {
         if !events.is_empty() {
-            let collection = self.events.clone_with_type::<RawDocumentBuf>();
+            let database =
+                session.client().database_with_options(self.database_name(), guarantees());
+            let collection = database.collection::<RawDocumentBuf>(self.events.name());
             collection.insert_many(events.iter().map(|it| &*it.bytes)).session(session).await?;
         }
         Ok(())

@@ -4,9 +4,15 @@ use bson::{
     Bson, Document, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, doc, oid::ObjectId,
     rawdoc,
 };
-use mongodb::{Collection, Cursor, options::Hint};
+use mongodb::options::{Hint, WriteConcern};
 
-use super::{Error, Result, Store, error::DUPLICATE_KEY};
+use super::{
+    Collection, Error, Result, Store,
+    collection::Cursor,
+    connection::{guarantees, majority},
+    error::DUPLICATE_KEY,
+    link::{CALL_DEADLINE, LONG_CALL_DEADLINE},
+};
 use crate::model::{EventId, Position, SubscriptionKey};
 
 /// An index's key pattern. Hints use it, since older installations name some indexes differently.
@@ -131,7 +137,7 @@ pub(super) fn count_in(document: &RawDocument, name: &str) -> u64 {
 
 /// Decodes every document of a cursor, passing over those for which `decode` gives `None`.
 pub(super) async fn collect<T>(
-    mut cursor: Cursor<Document>,
+    mut cursor: Cursor,
     mut decode: impl FnMut(&RawDocument) -> Option<T>,
 ) -> Result<Vec<T>> {
     let mut items = Vec::new();
@@ -146,18 +152,23 @@ pub(super) fn statement(filter: Document, update: impl Into<Bson>, index: Keys) 
     doc! {"q": filter, "u": update.into(), "multi": true, "hint": index.pattern()}
 }
 
+/// The `admin` database of the same server.
+pub(super) fn admin(database: &mongodb::Database) -> mongodb::Database {
+    database.client().database_with_options("admin", guarantees())
+}
+
 impl Store {
     /// Sends independent updates of deliveries in one round trip, and returns how many documents
     /// matched. The driver's own bulk write needs MongoDB 8.0. One that breaks a unique index
     /// counts as no match.
     pub(super) async fn update_deliveries(&self, statements: Vec<Document>) -> Result<u64> {
-        self.update_deliveries_on("majority".into(), statements).await
+        self.update_deliveries_on(majority(), statements).await
     }
 
     /// The same, answered once these members have it.
     pub(super) async fn update_deliveries_on(
         &self,
-        members: RawBsonRef<'_>,
+        members: WriteConcern,
         statements: Vec<Document>,
     ) -> Result<u64> {
         // No statement is this large, so a command stays below 16 MB.
@@ -173,9 +184,11 @@ impl Store {
                 "update": self.deliveries.name(),
                 "updates": updates,
                 "ordered": false,
-                "writeConcern": {"w": members},
+                "writeConcern": bson::serialize_to_raw_document_buf(&members)?,
             };
-            let reply = self.database.run_raw_command(command).as_raw().await?;
+            let update =
+                |it: mongodb::Database| async move { it.run_raw_command(command).as_raw().await };
+            let reply = self.link.call(update).await?;
             if let Ok(error) = reply.get_document("writeConcernError") {
                 return Err(Error::Unconfirmed(error.get_str("errmsg")?.into()));
             }
@@ -195,7 +208,7 @@ impl Store {
     /// Counts index entries, `limit` at most. The driver's own count runs a slower aggregation.
     pub(super) async fn count(
         &self,
-        collection: &Collection<Document>,
+        collection: &Collection,
         filter: Document,
         index: Keys,
         limit: u64,
@@ -204,6 +217,18 @@ impl Store {
             "count": collection.name(), "query": filter, "hint": index.pattern(),
             "limit": i64::try_from(limit).unwrap_or(i64::MAX),
         };
-        Ok(count_in(&self.database.run_command(command).as_raw().await?, "n"))
+        let deadline = if limit == u64::MAX { LONG_CALL_DEADLINE } else { CALL_DEADLINE };
+        let pool = self.link.pool();
+        let database = pool.database.clone();
+        let count = async move { database.run_command(command).as_raw().await };
+        Ok(count_in(&self.link.call_on(pool, deadline, count).await?, "n"))
+    }
+
+    pub(super) async fn command(&self, command: Document) -> Result<Document> {
+        self.link.call(|database| async move { database.run_command(command).await }).await
+    }
+
+    pub(super) async fn admin_command(&self, command: Document) -> Result<RawDocumentBuf> {
+        self.link.call(|it| async move { admin(&it).run_command(command).as_raw().await }).await
     }
 }

@@ -3,12 +3,12 @@
 
 use std::time::Duration;
 
-use bson::{DateTime, doc};
+use bson::{DateTime, RawDocumentBuf, doc};
 use serde::{Deserialize, Serialize};
 
 use super::{
     Result, Store,
-    indexes::BY_GROUP_AND_TOPIC,
+    indexes::{BY_GROUP_AND_TOPIC, BY_ID},
     query::{by_key, collect, merged},
 };
 use crate::model::{SubscriptionKey, WorkerId};
@@ -58,13 +58,15 @@ impl Store {
     pub async fn save_report(&self, key: &SubscriptionKey, report: &WorkerReport) -> Result<()> {
         let expiry = doc! {"expiresAt": report.updated_at.saturating_add_duration(REPORT_LIFETIME)};
         let document = merged(merged(bson::serialize_to_document(report)?, by_key(key)), expiry);
-        self.workers.replace_one(doc! {"_id": &report.id}, document).upsert(true).await?;
+        let (own, document) = (doc! {"_id": &report.id}, RawDocumentBuf::try_from(&document)?);
+        self.workers
+            .call(|it| async move { it.replace_one(own, document).upsert(true).await })
+            .await?;
         Ok(())
     }
 
     pub(crate) async fn remove_report(&self, worker: &WorkerId) -> Result<()> {
-        self.workers.delete_one(doc! {"_id": worker}).await?;
-        Ok(())
+        self.workers.delete_many(doc! {"_id": worker}, BY_ID).await.map(drop)
     }
 
     /// The workers heard from in the last minute. One that stops cleanly is gone at once.

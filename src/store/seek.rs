@@ -162,8 +162,8 @@ impl Store {
             let ids = collect(find.limit(DELETE_BATCH).await?, event_id_of).await?;
             if !ids.is_empty() {
                 let still = doc! {"$and": [by_events(key, &ids), filter, &idle]};
-                let deleted = self.deliveries.delete_many(still).hint(DELIVERIES_BY_EVENT.hint());
-                return Ok(SeekStep::Deleted(deleted.await?.deleted_count));
+                let deleted = self.deliveries.delete_many(still, DELIVERIES_BY_EVENT);
+                return Ok(SeekStep::Deleted(deleted.await?));
             }
         }
         for filter in doomed {

@@ -6,7 +6,6 @@ use mongodb::options::ReturnDocument;
 
 use super::{
     Error, Result, Store,
-    error::{DUPLICATE_KEY, code},
     indexes::BY_GROUP_AND_TOPIC,
     query::{PositionFields, by_key, merged},
     settings::{decode_settings, encode_settings, settings_update},
@@ -102,8 +101,7 @@ impl Subscription {
 
 impl Store {
     pub async fn subscription(&self, key: &SubscriptionKey) -> Result<Option<Subscription>> {
-        let subscriptions = self.subscriptions.clone_with_type();
-        subscriptions.find_one(by_key(key)).await?.map(Subscription::decode).transpose()
+        self.subscriptions.find_one(by_key(key)).await?.map(Subscription::decode).transpose()
     }
 
     /// Updates the document if it matches `guard`, and returns it as it then is.
@@ -113,11 +111,11 @@ impl Store {
         guard: Document,
         update: impl Into<mongodb::options::UpdateModifications>,
     ) -> Result<Option<Subscription>> {
-        let subscriptions = self.subscriptions.clone_with_type();
-        let updated = subscriptions
-            .find_one_and_update(merged(by_key(key), guard), update)
-            .hint(BY_GROUP_AND_TOPIC.hint())
-            .return_document(ReturnDocument::After);
+        let (filter, update) = (merged(by_key(key), guard), update.into());
+        let updated = self.subscriptions.call(|it| async move {
+            let update = it.find_one_and_update(filter, update).hint(BY_GROUP_AND_TOPIC.hint());
+            update.return_document(ReturnDocument::After).await
+        });
         updated.await?.map(Subscription::decode).transpose()
     }
 
@@ -161,8 +159,9 @@ impl Store {
                 super::LegacyPosition::before(resume_at.map_or(now, Position::time)).fields(),
             );
         }
-        match self.subscriptions.insert_one(document).await {
-            Err(error) if code(&error) != Some(DUPLICATE_KEY) => Err(error.into()),
+        let document = RawDocumentBuf::try_from(&document)?;
+        match self.subscriptions.call(|it| async move { it.insert_one(document).await }).await {
+            Err(error) if !error.is_duplicate_key() => Err(error),
             _ => self.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone())),
         }
     }

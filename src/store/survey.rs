@@ -198,8 +198,7 @@ impl Store {
     ) -> Result<(Vec<(String, Vec<&'static str>)>, Vec<&'static str>)> {
         const READ: [&str; 3] = ["find", "listIndexes", "createIndex"];
         const WRITE: [&str; 3] = ["insert", "update", "remove"];
-        let status =
-            self.database.run_command(doc! {"connectionStatus": 1, "showPrivileges": true}).await?;
+        let status = self.command(doc! {"connectionStatus": 1, "showPrivileges": true}).await?;
         let login = status.get_document("authInfo")?;
         if login.get_array("authenticatedUsers")?.is_empty() {
             return Ok(Default::default());
@@ -233,7 +232,7 @@ impl Store {
                 resource.get_str(part).is_ok_and(|it| it.is_empty() || it == name)
             };
             let actions = lacking(needed, &|it| {
-                names(it, "db", self.database.name()) && names(it, "collection", collection.name())
+                names(it, "db", self.database_name()) && names(it, "collection", collection.name())
             });
             if !actions.is_empty() {
                 missing.push((collection.name().into(), actions));

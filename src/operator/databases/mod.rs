@@ -156,7 +156,9 @@ impl From<Error> for Problem {
             Error::Undecodable(_) => {
                 Self::stalled("DocumentUnreadable", format!("{message}; mend it in MongoDB"))
             }
-            Error::Unreachable(_) => Self::waiting("DatabaseUnreachable", message),
+            Error::Unreachable(_) | Error::NoAnswer(_) => {
+                Self::waiting("DatabaseUnreachable", message)
+            }
             Error::LoginRefused(_) => Self::waiting("AuthenticationFailed", message),
             Error::Unauthorized(_) => Self::waiting("Unauthorized", message),
             _ => Self::waiting(

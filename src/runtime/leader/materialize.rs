@@ -9,7 +9,8 @@ use crate::{
     model::Position,
     runtime::claim::{Claim, by_id},
     store::{
-        Fence, NewDelivery, OpenDelivery, READ_BUDGET_BYTES, Result, StoredEvent, Subscription,
+        Fence, LeaderSession, NewDelivery, OpenDelivery, READ_BUDGET_BYTES, Result, StoredEvent,
+        Subscription,
     },
 };
 
@@ -22,6 +23,7 @@ pub(super) struct Materializer {
     term: Arc<Term>,
     last_reserved: Instant,
     passed_one: bool,
+    session: LeaderSession,
 }
 
 pub(super) struct Order<'a> {
@@ -57,7 +59,7 @@ fn batches(mut events: &[StoredEvent], most: usize) -> impl Iterator<Item = &[St
 
 impl Materializer {
     pub fn new(term: Arc<Term>) -> Self {
-        Self { term, last_reserved: Instant::now(), passed_one: true }
+        Self { term, last_reserved: Instant::now(), passed_one: true, session: Default::default() }
     }
 
     /// `None` if the lease is in doubt.
@@ -99,7 +101,7 @@ impl Materializer {
             return Ok(None);
         }
         let written = if fenced {
-            let fence = Fence { token: &term.token, cursor };
+            let fence = Fence { token: &term.token, cursor, session: &mut self.session };
             match store.insert_deliveries_fenced(key, &deliveries, &claim.lock, fence).await {
                 Ok(false) => return Ok(None),
                 written => written,

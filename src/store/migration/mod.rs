@@ -6,11 +6,9 @@ mod convert;
 use std::collections::HashMap;
 
 use bson::{Bson, DateTime, Document, doc};
-use futures::TryStreamExt;
-use mongodb::Collection;
 
 use super::{
-    DeliveryStatus, Result, Store, Subscription,
+    Collection, DeliveryStatus, Result, Store, Subscription,
     history::time_of_uuid,
     indexes::{BY_ID, DELIVERIES_BY_STATUS},
     query::{by_key, collect, field, merged, statement},
@@ -40,9 +38,9 @@ impl Subscription {
 }
 
 impl Store {
-    pub(super) fn old_history(&self) -> Collection<Document> {
+    pub(super) fn old_history(&self) -> Collection {
         let prefix = self.events.name().strip_suffix("events").unwrap_or_default();
-        self.database.collection(&format!("{prefix}history"))
+        Collection::new(&self.link, &format!("{prefix}history"))
     }
 
     /// Whether the subscription may still be on the old format.
@@ -109,12 +107,12 @@ impl Store {
     ) -> Result<u64> {
         let old = merged(by_key(&subscription.key), doc! {"status": status});
         let find = self.deliveries.find(old.clone()).hint(DELIVERIES_BY_STATUS.hint()).limit(BATCH);
-        let deliveries: Vec<Document> = find.await?.try_collect().await?;
+        let deliveries = find.await?.documents().await?;
         let id_in = |document: &Document, name| document.get(name).cloned().unwrap_or(Bson::Null);
         let ids: Vec<_> = deliveries.iter().map(|delivery| id_in(delivery, "_id")).collect();
         let mut rows = HashMap::<_, Vec<_>>::new();
-        let mut found = self.old_history().find(doc! {"deliveryId": {"$in": &ids}}).await?;
-        while let Some(row) = found.try_next().await? {
+        let found = self.old_history().find(doc! {"deliveryId": {"$in": &ids}}).await?;
+        for row in found.documents().await? {
             rows.entry(id_in(&row, "deliveryId").to_string()).or_default().push(row);
         }
         let (mut statements, now) = (Vec::new(), self.now());
