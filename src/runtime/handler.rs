@@ -12,6 +12,8 @@ pub struct Call<'a> {
     pub consumer_group: &'a str,
     /// Counts from 1.
     pub attempt: u32,
+    /// A request that may have reached the receiver must not be sent again.
+    pub at_most_once: bool,
     /// Never empty, and a single event unless the handler takes batches.
     pub events: &'a [Arc<Event>],
 }

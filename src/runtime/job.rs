@@ -183,7 +183,8 @@ impl Job {
         let mut worst = Verdict::Success;
         for (index, events) in events.chunks(per_call).enumerate() {
             let consumer_group = &self.shared.key.consumer_group;
-            let call = Call { consumer_group, attempt: self.number(), events };
+            let at_most_once = self.subscription.settings.at_most_once();
+            let call = Call { consumer_group, attempt: self.number(), at_most_once, events };
             match answer(handler, call).await {
                 Verdict::Success => {}
                 // Part of the batch has been sent, so this was an attempt.

@@ -1,15 +1,17 @@
 //! The HTTP handler: one `POST` a call, and its answer as a verdict.
 
 mod answer;
+mod connections;
 mod format;
 mod signing;
 
-use std::{net::IpAddr, time::Duration};
+use std::time::{Duration, Instant};
 
+use connections::{Connections, SendError};
 pub use format::Format;
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use reqwest::{
-    Certificate, Client, Identity, Url,
+    Client, RequestBuilder, Url,
     header::{HeaderMap, HeaderName, HeaderValue},
 };
 use signing::Signer;
@@ -55,8 +57,9 @@ impl SinkOptions {
 }
 
 pub struct HttpSink {
-    client: Client,
+    connections: Connections,
     url: Url,
+    timeout: Duration,
     encoder: format::Encoder,
     headers: HeaderMap,
     credentials: Vec<String>,
@@ -69,8 +72,9 @@ impl HttpSink {
         let headers = options.headers.iter().map(|(name, value)| parse_header(name, value));
         let SinkOptions { format, envelope, batch, .. } = *options;
         Ok(Self {
-            client: client(options, &url)?,
+            connections: Connections::new(options)?,
             url,
+            timeout: options.timeout,
             encoder: format::Encoder { format, envelope, batch },
             headers: headers.collect::<Result<_, _>>()?,
             credentials: answer::secret_parts(&options.credentials),
@@ -78,61 +82,45 @@ impl HttpSink {
         })
     }
 
-    async fn send(&self, call: Call<'_>) -> Verdict {
-        let (mut headers, body) = match self.encoder.encode(call) {
-            Ok(request) => request,
-            Err(error) => return Verdict::Reject(Failure::from_error("UndecodableEvent", &error)),
+    /// Fails if an event cannot be encoded.
+    async fn send(&self, call: Call<'_>) -> Result<Verdict, Failure> {
+        let started = Instant::now();
+        let request = self.request(&self.connections.pooled(started, call.at_most_once), call)?;
+        let answer = match connections::send(request).await {
+            Ok(response) => Ok(response),
+            Err(SendError::ReusedConnectionClosed(closed)) if !call.at_most_once => {
+                // The request is built again, so that calls that need no resend pay for no copy.
+                let request = self.request(self.connections.unpooled(), call)?;
+                let resent = request.timeout(self.timeout.saturating_sub(started.elapsed())).send();
+                // The first request may have arrived, and may be why the sink is now down. So the
+                // call must not count as one that was never sent.
+                resent.await.map_err(|error| if error.is_connect() { closed } else { error })
+            }
+            Err(SendError::ReusedConnectionClosed(error) | SendError::Other(error)) => Err(error),
         };
+        Ok(answer::judge(answer, &self.credentials).await)
+    }
+
+    fn request(&self, client: &Client, call: Call<'_>) -> Result<RequestBuilder, Failure> {
+        let encoded = self.encoder.encode(call);
+        let (mut headers, body) =
+            encoded.map_err(|error| Failure::from_error("UndecodableEvent", &error))?;
         headers.extend(self.headers.clone());
         if let Some(signer) = &self.signer {
             signer.sign(call, jiff::Timestamp::now().as_second(), &body, &mut headers);
         }
-        let request = self.client.post(self.url.clone()).headers(headers).body(body);
-        answer::judge(request.send().await, &self.credentials).await
+        Ok(client.post(self.url.clone()).headers(headers).body(body))
     }
 }
 
 impl Handler for HttpSink {
     fn call<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Verdict> {
-        self.send(call).boxed()
+        self.send(call).unwrap_or_else(Verdict::Reject).boxed()
     }
 
     fn takes_batches(&self) -> bool {
         self.encoder.batch
     }
-}
-
-fn client(options: &SinkOptions, url: &Url) -> Result<Client, Invalid> {
-    let invalid = |error: reqwest::Error| {
-        Invalid::new("sink.tlsSecretRef", Failure::from_error("", &error).message)
-    };
-    let mut builder = Client::builder()
-        .user_agent(concat!("pulse/", env!("CARGO_PKG_VERSION")))
-        .redirect(reqwest::redirect::Policy::none())
-        // A repeat that the runtime did not count would break at-most-once.
-        .retry(reqwest::retry::never())
-        .timeout(options.timeout)
-        // Shorter, so that a host that never answers shows as "nothing was sent".
-        .connect_timeout(options.timeout.min(Duration::from_secs(20)) / 2)
-        // Below the 5 s at which Node's and Apache's servers close an idle connection.
-        .pool_idle_timeout(Duration::from_secs(4));
-    // A proxy from the environment would reach its own loopback, not a sidecar.
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
-        builder = builder.no_proxy();
-    }
-    let tls = options.tls.clone().unwrap_or_default();
-    if let Some(ca) = &tls.ca {
-        let roots = Certificate::from_pem_bundle(ca).map_err(invalid)?;
-        Invalid::unless(!roots.is_empty(), "sink.tlsSecretRef", "ca.crt holds no certificate")?;
-        builder = builder.tls_certs_only(roots);
-    } else if url.scheme() == "http" {
-        builder = builder.tls_certs_only([]); // an image need not have the system's roots
-    }
-    if let Some(pem) = tls.identity()? {
-        builder = builder.identity(Identity::from_pem(&pem).map_err(invalid)?);
-    }
-    builder.build().map_err(invalid)
 }
 
 pub(crate) fn parse_url(url: &str) -> Result<Url, Invalid> {

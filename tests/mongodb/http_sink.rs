@@ -41,7 +41,8 @@ async fn verdict(url: &str, n: u16) -> Verdict {
     };
     let timeout = Duration::from_secs(if n == HANG { 1 } else { 60 });
     let sink = HttpSink::new(&SinkOptions { timeout, ..SinkOptions::new(url) }).unwrap();
-    sink.call(Call { consumer_group: GROUP, attempt: 1, events: &[Arc::new(event)] }).await
+    let events = &[Arc::new(event)];
+    sink.call(Call { consumer_group: GROUP, attempt: 1, at_most_once: false, events }).await
 }
 
 const HANG: u16 = 1;

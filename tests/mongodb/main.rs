@@ -9,6 +9,7 @@ mod gateway;
 mod http_sink;
 mod interop;
 mod query_plans;
+mod sink_connections;
 mod support;
 mod topologies;
 mod traces;
