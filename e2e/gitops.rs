@@ -76,6 +76,7 @@ async fn the_api_server_refuses_what_cannot_work() {
         (json!({"maxRetries": 4}), Some(reused)),
         (json!({"retryDelayMs": 4}), Some(reused)),
         (json!({"retryBackoffMultiplier": 2.5}), Some(reused)),
+        (json!({"retryMaxDelayMs": 4}), Some(reused)),
         (json!({"ordered": false}), Some(reused)),
         (json!({"orderingKey": "data.a"}), Some(reused)),
         (json!({"batchSize": 4}), Some(reused)),

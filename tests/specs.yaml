@@ -8,6 +8,9 @@
 - {spec: {orderingKey: headers.tenant}}
 - {spec: {ordered: true, batchSize: 10}}
 - {spec: {retryDelayMs: 250.0, retryBackoffMultiplier: 0.5, historyRetentionMs: 0}}
+- {spec: {maxRetries: 500, retryMaxDelayMs: 60000}}
+- {spec: {pollIntervalMs: 1}}
+- {spec: {pollIntervalMs: 86400000}}
 - {spec: {workers: {replicas: 0, resources: {limits: {cpu: 0.5}}, podTemplate: {spec: {nodeName: a}}}}}
 - {spec: {sink: {url: "https://a:8443/x?y=@z", headers: [{name: A, value: b}, {name: C, secretRef: {name: d, key: e}}]}}}
 - {spec: {maxRetrys: 3}, refused: maxRetrys}
@@ -20,6 +23,8 @@
 - {spec: {configVersion: "2"}, refused: spec.configVersion}
 - {spec: {offsetReset: newest}, refused: spec.offsetReset}
 - {spec: {retryBackoffMultiplier: 0}, refused: spec.retryBackoffMultiplier}
+- {spec: {retryMaxDelayMs: 0}, refused: spec.retryMaxDelayMs}
+- {spec: {pollIntervalMs: 0}, refused: spec.pollIntervalMs}
 - {spec: {maxConcurrency: 0}, refused: spec.maxConcurrency}
 - {spec: {batchSize: 0}, refused: spec.batchSize}
 - {spec: {delivery: at-most-once, maxRetries: 2}, refused: at-most-once never retries}

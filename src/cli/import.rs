@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -11,7 +11,7 @@ use super::{
     target::{Pair, Scope},
 };
 use crate::{
-    crd::{PulseSubscription, StoredSettings},
+    crd::PulseSubscription,
     model::SubscriptionKey,
     runtime::Tuning,
     store::{DEFAULT_PREFIX, Store, Subscription},
@@ -88,6 +88,9 @@ impl Args {
         name: &str,
     ) -> Result<String, Failure> {
         let Subscription { key, settings, .. } = subscription;
+        if settings.retry.delay_ms.fract() != 0.0 {
+            return Err("a manifest cannot state its settings exactly; in Node, make retryDelayMs a whole number and raise configVersion".into());
+        }
         let mut spec = json!({
             "mongodb": {"secretRef": {"name": self.secret, "key": self.secret_key}, "database": store.database_name()},
             "consumerGroup": key.consumer_group,
@@ -97,10 +100,8 @@ impl Args {
         if self.database.collection_prefix != DEFAULT_PREFIX {
             spec["mongodb"]["collectionPrefix"] = json!(self.database.collection_prefix);
         }
-        if let (Value::Object(spec), Value::Object(stored)) =
-            (&mut spec, json!(StoredSettings::from(settings)))
-        {
-            spec.extend(stored);
+        for (name, value) in settings.fields().into_iter().filter(|(_, value)| !value.is_null()) {
+            spec[name] = value;
         }
         // Node does not store it, and our cleanup has to agree with what its workers write.
         let retention = store.observed_history_retention(key).await?;
@@ -118,10 +119,7 @@ impl Args {
         if let Some(namespace) = &self.namespace {
             manifest["metadata"]["namespace"] = json!(namespace);
         }
-        let declared = PulseSubscription::from_manifest(manifest.clone())?.spec.declared_settings();
-        if declared.resolve(Some(settings)) != *settings {
-            return Err("a manifest cannot state its settings exactly; in Node, make retryDelayMs a whole number and raise configVersion".into());
-        }
+        PulseSubscription::from_manifest(manifest.clone())?;
         let mut text = String::from("---\n");
         if store.needs_migration(subscription).await? {
             text += "# Stalled until `pulse migrate` has run.\n";

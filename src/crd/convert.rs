@@ -1,13 +1,7 @@
 //! From the resource's words to the runtime's, and back for what the status shows.
 
-use super::{
-    Delivery, Envelope, Header, OffsetReset, PositionStatus, PulseSubscriptionSpec, SecretKeyRef,
-    SinkFormat, SinkSpec, StoredSettings,
-};
-use crate::model::{
-    self, DeclaredSettings, DeliveryMode, Position, RetryPolicy, Settings, SubscriptionKey,
-};
-use crate::sink::Format;
+use super::{Header, PositionStatus, PulseSubscriptionSpec, SecretKeyRef, SinkSpec};
+use crate::model::{DeclaredSettings, Position, SubscriptionKey};
 use crate::worker::{
     CONFIG_VERSION, HeaderSource, MongoConfig, SecretKey, SinkConfig, WorkerConfig,
 };
@@ -21,11 +15,12 @@ impl PulseSubscriptionSpec {
     pub fn declared_settings(&self) -> DeclaredSettings {
         DeclaredSettings {
             config_version: self.config_version as i64,
-            offset_reset: self.offset_reset.into(),
-            delivery: self.delivery.into(),
+            offset_reset: self.offset_reset,
+            delivery: self.delivery,
             max_retries: self.max_retries,
             retry_delay_ms: Some(self.retry_delay_ms as f64),
             retry_backoff_multiplier: Some(self.retry_backoff_multiplier),
+            retry_max_delay_ms: self.retry_max_delay_ms.map(|ms| ms as f64),
             ordered: self.ordered,
             ordering_key: self.ordering_key.as_ref().and_then(|key| key.parse().ok()),
             batch_size: self.batch_size,
@@ -72,65 +67,11 @@ impl SinkSpec {
         SinkConfig {
             url: self.url.clone(),
             timeout_ms: self.timeout_ms,
-            format: match self.format {
-                SinkFormat::CloudEvents => Format::CloudEvents,
-                SinkFormat::Pulse => Format::Pulse,
-            },
-            envelope: self.envelope.map(|Envelope::Echoes| model::Envelope::Echoes),
+            format: self.format,
+            envelope: self.envelope,
             headers: self.headers.iter().map(header).collect(),
             signing_secret: self.signing_secret_ref.as_ref().map(secret),
             tls_secret: self.tls_secret_ref.as_ref().map(|reference| reference.name.clone()),
-        }
-    }
-}
-
-impl From<OffsetReset> for model::OffsetReset {
-    fn from(reset: OffsetReset) -> Self {
-        if reset == OffsetReset::Latest { Self::Latest } else { Self::Earliest }
-    }
-}
-
-impl From<Delivery> for DeliveryMode {
-    fn from(delivery: Delivery) -> Self {
-        if delivery == Delivery::AtLeastOnce { Self::AtLeastOnce } else { Self::AtMostOnce }
-    }
-}
-
-impl From<&Settings> for StoredSettings {
-    fn from(settings: &Settings) -> Self {
-        let latest = settings.offset_reset == model::OffsetReset::Latest;
-        Self {
-            offset_reset: if latest { OffsetReset::Latest } else { OffsetReset::Earliest },
-            delivery: if settings.at_most_once() {
-                Delivery::AtMostOnce
-            } else {
-                Delivery::AtLeastOnce
-            },
-            max_retries: settings.retry.max_retries,
-            retry_delay_ms: settings.retry.delay_ms as u64,
-            retry_backoff_multiplier: settings.retry.backoff_multiplier,
-            ordered: settings.ordered,
-            ordering_key: settings.ordering_key.as_ref().map(ToString::to_string),
-            batch_size: settings.batch_size,
-        }
-    }
-}
-
-impl StoredSettings {
-    /// These settings as they were stored at `version`.
-    pub fn at_version(&self, version: u64) -> Settings {
-        Settings {
-            config_version: version as i64,
-            offset_reset: self.offset_reset.into(),
-            delivery: self.delivery.into(),
-            retry: RetryPolicy {
-                max_retries: self.max_retries,
-                delay_ms: self.retry_delay_ms as f64,
-                backoff_multiplier: self.retry_backoff_multiplier,
-            },
-            ordered: self.ordered,
-            ordering_key: self.ordering_key.as_ref().and_then(|key| key.parse().ok()),
-            batch_size: self.batch_size,
         }
     }
 }

@@ -7,7 +7,6 @@ mod rules;
 mod sink;
 mod spec;
 mod status;
-mod stored_settings;
 #[cfg(test)]
 pub(crate) mod tests;
 mod validate;
@@ -18,6 +17,7 @@ pub use requests::{ABORT, PROMOTE, RETRY, Requests, TAKE_OVER};
 pub use sink::*;
 pub use spec::*;
 pub use status::*;
-pub use stored_settings::*;
 pub use validate::InvalidManifest;
 pub use workers::*;
+
+pub use crate::model::StoredSettings;

@@ -1,6 +1,7 @@
 //! The rules that span fields, in CEL for the API server and in Rust for manifests that never meet one.
 
 use super::PulseSubscriptionSpec;
+use crate::model::{StoredSettings, limits::DEFAULT_MAX_RETRIES};
 
 pub(super) struct Rule {
     /// The object that the rule is about, as `spec.mongodb`; empty for the resource itself.
@@ -36,7 +37,7 @@ pub(super) fn all() -> Vec<Rule> {
             "spec.mongodb",
             &format!(
                 "{} && self.collectionPrefix == oldSelf.collectionPrefix",
-                same_text("self.database", "oldSelf.database")
+                same_optional("self.database", "oldSelf.database")
             ),
             "database and collectionPrefix are immutable: create another resource",
             None,
@@ -75,20 +76,27 @@ pub(super) fn all() -> Vec<Rule> {
 /// Refuses other settings at the stored version. A resource that is already in conflict may still be
 /// scaled, have its status written, or be corrected to the stored settings.
 fn version_is_not_reused() -> String {
+    let schema = schemars::schema_for!(StoredSettings).to_value();
     let same_as = |other: &str| {
-        let value = |of: &str, field: &str| match field {
-            "maxRetries" => {
-                format!("{of}.?maxRetries.orValue({of}.delivery == 'at-most-once' ? 0 : 3)")
+        let settings = schema["properties"].as_object().into_iter().flatten();
+        let comparisons = settings.map(|(name, setting)| {
+            let value = |of: &str| match name.as_str() {
+                "maxRetries" => format!(
+                    "{of}.?maxRetries.orValue({of}.delivery == 'at-most-once' ? 0 : {DEFAULT_MAX_RETRIES})"
+                ),
+                "ordered" => format!("{of}.?ordered.orValue(self.status.settings.ordered)"),
+                // The spec may have an integer here, and CEL compares only numbers of one type.
+                _ if setting["type"] == "number" => format!("double({of}.{name})"),
+                _ => format!("{of}.{name}"),
+            };
+            let (declared, other) = (value("self.spec"), value(other));
+            if schema["required"].as_array().is_some_and(|all| all.iter().any(|it| it == name)) {
+                format!("{declared} == {other}")
+            } else {
+                same_optional(&declared, &other)
             }
-            "ordered" => format!("{of}.?ordered.orValue(self.status.settings.ordered)"),
-            "batchSize" => format!("{of}.?batchSize.orValue(0)"),
-            _ => format!("{of}.{field}"),
-        };
-        let fields =
-            "offsetReset delivery maxRetries retryDelayMs retryBackoffMultiplier ordered batchSize";
-        let equal = |field| format!("{} == {}", value("self.spec", field), value(other, field));
-        let key = same_text("self.spec.orderingKey", &format!("{other}.orderingKey"));
-        fields.split(' ').map(equal).chain([key]).collect::<Vec<_>>().join(" && ")
+        });
+        comparisons.collect::<Vec<_>>().join(" && ")
     };
     format!(
         "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) \
@@ -98,7 +106,7 @@ fn version_is_not_reused() -> String {
     )
 }
 
-/// Compares two optional strings. Through `orValue` they lose their bounds, and exceed the cost budget.
-fn same_text(left: &str, right: &str) -> String {
+/// Compares two optional fields. Through `orValue`, strings lose their bounds, and exceed the cost budget.
+fn same_optional(left: &str, right: &str) -> String {
     format!("(has({left}) ? has({right}) && {left} == {right} : !has({right}))")
 }

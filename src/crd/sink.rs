@@ -4,6 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::spec::{OBJECT_NAME, SECRET_KEY, number};
+use crate::model::{Envelope, limits};
+use crate::sink::Format;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -12,12 +14,12 @@ pub struct SinkSpec {
     #[schemars(length(max = 2048), regex(pattern = r"^https?://[^\s/?#@]+([/?#]\S*)?$"))]
     pub url: String,
     /// How long a call may take.
-    #[serde(default = "number::<30_000>")]
-    #[schemars(range(min = 1, max = 86_400_000))]
+    #[serde(default = "number::<{ limits::DEFAULT_SINK_TIMEOUT_MS }>")]
+    #[schemars(range(min = limits::SINK_TIMEOUT_MS.min, max = limits::SINK_TIMEOUT_MS.max))]
     pub timeout_ms: u64,
     /// `cloudevents` (binary mode), or `pulse`: the object that a Node handler gets.
     #[serde(default)]
-    pub format: SinkFormat,
+    pub format: Format,
     /// `echoes` sends `data.params` in place of `data`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub envelope: Option<Envelope>,
@@ -31,20 +33,6 @@ pub struct SinkSpec {
     /// A Secret with the sink's CA (`ca.crt`), a client certificate (`tls.crt` and `tls.key`), or both.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tls_secret_ref: Option<SecretRef>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum SinkFormat {
-    #[default]
-    CloudEvents,
-    Pulse,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Envelope {
-    Echoes,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{RolloutSpec, SinkSpec, Status, WorkersSpec};
+use crate::model::{DeliveryMode, OffsetReset, limits};
 
 /// The pattern of a Kubernetes object's name.
 pub(super) const OBJECT_NAME: &str = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
@@ -41,25 +42,29 @@ pub struct PulseSubscriptionSpec {
 
     /// The version of the stored settings. The highest wins, so raise it with every change to one.
     #[serde(default)]
-    #[schemars(range(max = 9_007_199_254_740_991u64))]
+    #[schemars(range(min = limits::CONFIG_VERSION.min, max = limits::CONFIG_VERSION.max))]
     pub config_version: u64,
     /// Where a new subscription starts: `latest` or `earliest`. A stored setting, which acts only when the subscription document is created.
     #[serde(default)]
     pub offset_reset: OffsetReset,
     /// `at-least-once`, or `at-most-once`, which never retries. A stored setting.
     #[serde(default)]
-    pub delivery: Delivery,
+    pub delivery: DeliveryMode,
     /// Retries before an event becomes a dead letter: 3 if absent, or 0 under `at-most-once`. A stored setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(max = i32::MAX))]
     pub max_retries: Option<u32>,
     /// The wait before the first retry. A stored setting.
-    #[serde(default = "number::<1000>")]
-    #[schemars(range(max = 9_007_199_254_740_991u64))]
+    #[serde(default = "number::<{ limits::DEFAULT_RETRY_DELAY_MS }>")]
+    #[schemars(range(min = limits::RETRY_DELAY_MS.min, max = limits::RETRY_DELAY_MS.max))]
     pub retry_delay_ms: u64,
     /// How many times longer each further retry waits. A stored setting.
-    #[serde(default = "doubling")]
+    #[serde(default = "default_backoff_multiplier")]
     pub retry_backoff_multiplier: f64,
+    /// The wait stops growing here; if absent, it has no limit. Node Pulse ignores it. A stored setting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = limits::RETRY_MAX_DELAY_MS.min, max = limits::RETRY_MAX_DELAY_MS.max))]
+    pub retry_max_delay_ms: Option<u64>,
     /// Deliver one event at a time, in order, across all replicas. If absent, the stored value stays; a new subscription is unordered. A stored setting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ordered: Option<bool>,
@@ -69,30 +74,30 @@ pub struct PulseSubscriptionSpec {
     pub ordering_key: Option<String>,
     /// Send up to this many events a call, as a JSON array. A stored setting; adding or removing it also rolls the workers.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 1, max = 10_000))]
+    #[schemars(range(min = limits::BATCH_SIZE.min, max = limits::BATCH_SIZE.max))]
     pub batch_size: Option<u32>,
 
     /// The HTTP service that receives the events. Without it, Node services consume, and the workers only discover and maintain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sink: Option<SinkSpec>,
     /// Calls in flight per worker.
-    #[serde(default = "small::<16>")]
-    #[schemars(range(min = 1, max = 10_000))]
+    #[serde(default = "small::<{ limits::DEFAULT_MAX_CONCURRENCY }>")]
+    #[schemars(range(min = limits::MAX_CONCURRENCY.min, max = limits::MAX_CONCURRENCY.max))]
     pub max_concurrency: u32,
     /// The longest wait between two polls for new events.
-    #[serde(default = "number::<500>")]
-    #[schemars(range(min = 10, max = 3_600_000))]
+    #[serde(default = "number::<{ limits::DEFAULT_POLL_INTERVAL_MS }>")]
+    #[schemars(range(min = limits::POLL_INTERVAL_MS.min, max = limits::POLL_INTERVAL_MS.max))]
     pub poll_interval_ms: u64,
     /// Wake at once through a change stream. Each open one slows every write in the deployment a little.
     #[serde(default)]
     pub change_stream: bool,
     /// How long a crashed worker's deliveries wait before another takes them.
-    #[serde(default = "number::<30_000>")]
-    #[schemars(range(min = 1000, max = 86_400_000))]
+    #[serde(default = "number::<{ limits::DEFAULT_LOCK_TIMEOUT_MS }>")]
+    #[schemars(range(min = limits::LOCK_TIMEOUT_MS.min, max = limits::LOCK_TIMEOUT_MS.max))]
     pub lock_timeout_ms: u64,
     /// How long dead letters are kept; 0 keeps them for ever.
-    #[serde(default = "number::<604_800_000>")]
-    #[schemars(range(max = 3_153_600_000_000u64))]
+    #[serde(default = "number::<{ limits::DEFAULT_HISTORY_RETENTION_MS }>")]
+    #[schemars(range(max = limits::HISTORY_RETENTION_MS.max))]
     pub history_retention_ms: u64,
     /// The worker pods.
     #[serde(default)]
@@ -138,22 +143,6 @@ pub struct UriSecretRef {
     pub key: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum OffsetReset {
-    #[default]
-    Latest,
-    Earliest,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Delivery {
-    #[default]
-    AtLeastOnce,
-    AtMostOnce,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct BacklogThreshold {
@@ -187,8 +176,8 @@ fn small<const N: u32>() -> u32 {
     N
 }
 
-fn doubling() -> f64 {
-    2.0
+fn default_backoff_multiplier() -> f64 {
+    limits::DEFAULT_RETRY_BACKOFF_MULTIPLIER
 }
 
 fn default_prefix() -> String {

@@ -34,11 +34,11 @@ pub(crate) fn check_headers(headers: &Headers) -> Result<(), Invalid> {
     )
 }
 
-/// A wrapper around the payload in `data`.
+/// A wrapper around the payload in `data`. Echoes publishes and expects `{params: payload}`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Envelope {
-    /// `{params: payload}`, as Echoes publishes and expects.
     Echoes,
 }
 

@@ -3,11 +3,13 @@
 mod event;
 mod ids;
 pub mod json;
+pub mod limits;
 mod lines;
 mod ordering;
 mod position;
 mod retry;
 mod settings;
+mod stored_settings;
 #[cfg(test)]
 mod testing;
 mod verdict;
@@ -19,11 +21,13 @@ pub use event::{
 };
 pub(crate) use ids::new_uuid;
 pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};
+pub use limits::MAX_BATCH_SIZE;
 pub use lines::Lines;
 pub use ordering::{HeadKey, Ordering, OrderingKey};
 pub use position::{Position, SETTLE_LAG};
 pub use retry::RetryPolicy;
-pub use settings::{DeclaredSettings, DeliveryMode, MAX_BATCH_SIZE, OffsetReset, Settings};
+pub use settings::{DeclaredSettings, DeliveryMode, OffsetReset, Settings};
+pub use stored_settings::StoredSettings;
 #[cfg(test)]
 pub(crate) use testing::{damaged, seeded};
 pub(crate) use verdict::truncate;

@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr};
 
 use bson::{RawBsonRef, RawDocument};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::{EventId, Invalid, json::Plain};
@@ -15,7 +16,8 @@ pub enum Ordering {
 }
 
 /// Where an event's key is: `headers.NAME` or `data.PATH`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
 pub enum OrderingKey {
     Header(String),
     /// Field names, or array indexes, joined by dots.
@@ -53,6 +55,20 @@ impl FromStr for OrderingKey {
             }
             _ => Err(Invalid::new("orderingKey", "must be headers.NAME or data.PATH")),
         }
+    }
+}
+
+impl TryFrom<String> for OrderingKey {
+    type Error = Invalid;
+
+    fn try_from(text: String) -> Result<Self, Invalid> {
+        text.parse()
+    }
+}
+
+impl From<OrderingKey> for String {
+    fn from(key: OrderingKey) -> Self {
+        key.to_string()
     }
 }
 

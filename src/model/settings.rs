@@ -2,16 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Invalid, Ordering, OrderingKey, RetryPolicy};
-
-/// A batch's event ids are stored in one document and looked up in one query.
-pub const MAX_BATCH_SIZE: u32 = 10_000;
-
-/// The largest integer that Node reads exactly.
-const MAX_CONFIG_VERSION: i64 = (1 << 53) - 1;
+use super::{Invalid, Ordering, OrderingKey, RetryPolicy, limits};
 
 /// Where a new subscription starts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum OffsetReset {
     #[default]
@@ -19,30 +14,13 @@ pub enum OffsetReset {
     Earliest,
 }
 
-impl OffsetReset {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Latest => "latest",
-            Self::Earliest => "earliest",
-        }
-    }
-}
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum DeliveryMode {
     #[default]
     AtLeastOnce,
     AtMostOnce,
-}
-
-impl DeliveryMode {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::AtLeastOnce => "at-least-once",
-            Self::AtMostOnce => "at-most-once",
-        }
-    }
 }
 
 /// Settings as they are stored.
@@ -81,12 +59,12 @@ pub struct DeclaredSettings {
     pub config_version: i64,
     pub offset_reset: OffsetReset,
     pub delivery: DeliveryMode,
-    /// 3, or 0 under at-most-once.
+    /// The default is 0 under at-most-once.
     pub max_retries: Option<u32>,
-    /// 1000.
     pub retry_delay_ms: Option<f64>,
-    /// 2.
     pub retry_backoff_multiplier: Option<f64>,
+    /// No limit by default.
+    pub retry_max_delay_ms: Option<f64>,
     /// The stored value; false when new.
     pub ordered: Option<bool>,
     pub ordering_key: Option<OrderingKey>,
@@ -95,21 +73,13 @@ pub struct DeclaredSettings {
 
 impl DeclaredSettings {
     pub fn validate(&self) -> Result<(), Invalid> {
-        Invalid::unless(
-            (0..=MAX_CONFIG_VERSION).contains(&self.config_version),
-            "configVersion",
-            format_args!("must be from 0 to {MAX_CONFIG_VERSION}"),
-        )?;
+        limits::CONFIG_VERSION.check(self.config_version)?;
         Invalid::unless(
             self.delivery == DeliveryMode::AtLeastOnce || self.max_retries.unwrap_or(0) == 0,
             "maxRetries",
             "at-most-once never retries: leave it out, or set it to 0",
         )?;
-        Invalid::unless(
-            self.batch_size.is_none_or(|size| (1..=MAX_BATCH_SIZE).contains(&size)),
-            "batchSize",
-            format_args!("must be from 1 to {MAX_BATCH_SIZE}"),
-        )?;
+        self.batch_size.map_or(Ok(()), |size| limits::BATCH_SIZE.check(size))?;
         Invalid::unless(
             self.ordering_key.is_none() || self.ordered != Some(true) && self.batch_size.is_none(),
             "orderingKey",
@@ -135,6 +105,7 @@ impl DeclaredSettings {
                 backoff_multiplier: self
                     .retry_backoff_multiplier
                     .unwrap_or(default.backoff_multiplier),
+                max_delay_ms: self.retry_max_delay_ms,
             },
             ordered: self.ordered.unwrap_or(stays_ordered),
             ordering_key: self.ordering_key.clone(),
@@ -160,6 +131,7 @@ mod tests {
             ("maxRetries", DeclaredSettings { max_retries: Some(1), ..at_most_once() }),
             ("maxRetries", DeclaredSettings { max_retries: Some(500), ..base() }),
             ("retryDelayMs", DeclaredSettings { retry_delay_ms: Some(f64::NAN), ..base() }),
+            ("retryMaxDelayMs", DeclaredSettings { retry_max_delay_ms: Some(0.0), ..base() }),
             ("batchSize", DeclaredSettings { batch_size: Some(0), ..base() }),
             ("orderingKey", DeclaredSettings { ordered: Some(true), ..keyed() }),
             ("orderingKey", DeclaredSettings { batch_size: Some(2), ..keyed() }),

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde_json::Value;
+
 use super::{DeclaredSettings, Settings};
 
 /// What declared settings mean for the stored ones.
@@ -19,7 +21,7 @@ pub enum VersionDecision {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Difference {
-    pub field: &'static str,
+    pub field: String,
     pub declared: String,
     pub stored: String,
 }
@@ -41,9 +43,13 @@ pub fn decide_version(declared: &DeclaredSettings, stored: &Settings) -> Version
     if wanted.config_version > stored.config_version {
         return VersionDecision::Replace(wanted);
     }
-    let differences: Vec<_> = std::iter::zip(fields(&wanted), fields(stored))
+    let differences: Vec<_> = std::iter::zip(wanted.fields(), stored.fields())
         .filter(|(declared, stored)| declared != stored)
-        .map(|((field, declared), (_, stored))| Difference { field, declared, stored })
+        .map(|((field, declared), (_, stored))| Difference {
+            field,
+            declared: describe(declared),
+            stored: describe(stored),
+        })
         .collect();
     if wanted.config_version < stored.config_version {
         VersionDecision::Superseded(differences)
@@ -54,20 +60,12 @@ pub fn decide_version(declared: &DeclaredSettings, stored: &Settings) -> Version
     }
 }
 
-fn fields(settings: &Settings) -> [(&'static str, String); 8] {
-    fn or_none(value: Option<impl ToString>) -> String {
-        value.map_or_else(|| "none".into(), |value| value.to_string())
+fn describe(value: Value) -> String {
+    match value {
+        Value::Null => "none".into(),
+        Value::String(text) => text,
+        other => other.to_string(),
     }
-    [
-        ("offsetReset", settings.offset_reset.as_str().into()),
-        ("delivery", settings.delivery.as_str().into()),
-        ("maxRetries", settings.retry.max_retries.to_string()),
-        ("retryDelayMs", settings.retry.delay_ms.to_string()),
-        ("retryBackoffMultiplier", settings.retry.backoff_multiplier.to_string()),
-        ("ordered", settings.ordered.to_string()),
-        ("orderingKey", or_none(settings.ordering_key.as_ref())),
-        ("batchSize", or_none(settings.batch_size)),
-    ]
 }
 
 #[cfg(test)]

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use crate::model::Invalid;
-
-const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+use crate::model::{Invalid, limits};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Tuning {
@@ -28,29 +26,26 @@ pub struct Tuning {
 impl Default for Tuning {
     fn default() -> Self {
         Self {
-            max_concurrency: 16,
-            poll_interval: Duration::from_millis(500),
+            max_concurrency: limits::DEFAULT_MAX_CONCURRENCY as usize,
+            poll_interval: Duration::from_millis(limits::DEFAULT_POLL_INTERVAL_MS),
             change_stream: false,
-            lock_timeout: Duration::from_secs(30),
-            history_retention: Some(7 * DAY),
+            lock_timeout: Duration::from_millis(limits::DEFAULT_LOCK_TIMEOUT_MS),
+            history_retention: Some(Duration::from_millis(limits::DEFAULT_HISTORY_RETENTION_MS)),
             settle_lag: crate::model::SETTLE_LAG,
-            cleanup_interval: Duration::from_secs(60),
+            cleanup_interval: Duration::from_millis(limits::DEFAULT_CLEANUP_INTERVAL_MS),
         }
     }
 }
 
 impl Tuning {
     pub fn validate(&self) -> Result<(), Invalid> {
-        let within = |field, value: Duration, least_ms, most: Duration| {
-            let range = format_args!("must be from {least_ms} to {} ms", most.as_millis());
-            Invalid::unless((Duration::from_millis(least_ms)..=most).contains(&value), field, range)
-        };
-        let concurrency = (1..=10_000).contains(&self.max_concurrency);
-        Invalid::unless(concurrency, "maxConcurrency", "must be from 1 to 10000")?;
-        within("pollIntervalMs", self.poll_interval, 1, DAY)?;
-        within("lockTimeoutMs", self.lock_timeout, 1000, DAY)?;
-        within("historyRetentionMs", self.history_retention.unwrap_or(DAY), 1, 36_500 * DAY)?;
-        within("settle_lag", self.settle_lag, 0, DAY)?;
-        within("cleanup_interval", self.cleanup_interval, 1, DAY)
+        limits::MAX_CONCURRENCY.check(self.max_concurrency)?;
+        limits::POLL_INTERVAL_MS.check(self.poll_interval.as_millis())?;
+        limits::LOCK_TIMEOUT_MS.check(self.lock_timeout.as_millis())?;
+        if let Some(retention) = self.history_retention {
+            limits::HISTORY_RETENTION_MS.check(retention.as_millis())?;
+        }
+        limits::SETTLE_LAG_MS.check(self.settle_lag.as_millis())?;
+        limits::CLEANUP_INTERVAL_MS.check(self.cleanup_interval.as_millis())
     }
 }

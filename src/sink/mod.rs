@@ -17,7 +17,7 @@ use reqwest::{
 use signing::Signer;
 
 use crate::{
-    model::{Envelope, Failure, Invalid, Verdict},
+    model::{Envelope, Failure, Invalid, Verdict, limits},
     runtime::{Call, Handler},
     store::TlsFiles,
 };
@@ -44,7 +44,7 @@ impl SinkOptions {
     pub fn new(url: impl Into<String>) -> Self {
         Self {
             url: url.into(),
-            timeout: Duration::from_secs(30),
+            timeout: Duration::from_millis(limits::DEFAULT_SINK_TIMEOUT_MS),
             format: Format::default(),
             envelope: None,
             batch: false,

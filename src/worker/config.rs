@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Envelope, Invalid, SubscriptionKey},
+    model::{Envelope, Invalid, SubscriptionKey, limits},
     runtime::Tuning,
     sink::Format,
     store::{check_database, check_prefix},
@@ -136,7 +136,7 @@ impl WorkerConfig {
             .map_err(|it| Invalid::new(format!("mongodb.{}", it.field), it.problem))?;
         let Some(sink) = &self.sink else { return Ok(()) };
         crate::sink::parse_url(&sink.url)?;
-        Invalid::unless(sink.timeout_ms > 0, "sink.timeoutMs", "must be more than 0")?;
+        limits::SINK_TIMEOUT_MS.check(sink.timeout_ms)?;
         sink.headers.iter().try_for_each(|(name, source)| {
             let value = match source {
                 HeaderSource::Value(value) => value.as_str(),

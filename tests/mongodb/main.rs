@@ -9,6 +9,7 @@ mod gateway;
 mod http_sink;
 mod interop;
 mod query_plans;
+mod retry_max_delay;
 mod sink_connections;
 mod support;
 mod topologies;

@@ -179,8 +179,8 @@ spec:
                 default: 500
                 description: The longest wait between two polls for new events.
                 format: int64
-                maximum: 3600000
-                minimum: 10
+                maximum: 86400000
+                minimum: 1
                 type: integer
               retryBackoffMultiplier:
                 default: 2.0
@@ -196,6 +196,14 @@ spec:
                 format: int64
                 maximum: 9007199254740991
                 minimum: 0
+                type: integer
+              retryMaxDelayMs:
+                description: >-
+                  The wait stops growing here; if absent, it has no limit. Node Pulse ignores it.
+                  A stored setting.
+                format: int64
+                maximum: 3153600000000
+                minimum: 1
                 type: integer
               rollout:
                 default: {}
@@ -764,6 +772,10 @@ spec:
                     type: number
                   retryDelayMs:
                     description: The wait before the first retry.
+                    format: double
+                    type: number
+                  retryMaxDelayMs:
+                    description: The limit of that growth.
                     format: int64
                     minimum: 0
                     type: integer
@@ -785,7 +797,7 @@ spec:
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: "metadata.name: must be at most 63 characters long"
-        - rule: "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) || (self.spec.offsetReset == self.status.settings.offsetReset && self.spec.delivery == self.status.settings.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == self.status.settings.?maxRetries.orValue(self.status.settings.delivery == 'at-most-once' ? 0 : 3) && self.spec.retryDelayMs == self.status.settings.retryDelayMs && self.spec.retryBackoffMultiplier == self.status.settings.retryBackoffMultiplier && self.spec.?ordered.orValue(self.status.settings.ordered) == self.status.settings.?ordered.orValue(self.status.settings.ordered) && self.spec.?batchSize.orValue(0) == self.status.settings.?batchSize.orValue(0) && (has(self.spec.orderingKey) ? has(self.status.settings.orderingKey) && self.spec.orderingKey == self.status.settings.orderingKey : !has(self.status.settings.orderingKey))) || (self.spec.configVersion == oldSelf.spec.configVersion && self.spec.offsetReset == oldSelf.spec.offsetReset && self.spec.delivery == oldSelf.spec.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == oldSelf.spec.?maxRetries.orValue(oldSelf.spec.delivery == 'at-most-once' ? 0 : 3) && self.spec.retryDelayMs == oldSelf.spec.retryDelayMs && self.spec.retryBackoffMultiplier == oldSelf.spec.retryBackoffMultiplier && self.spec.?ordered.orValue(self.status.settings.ordered) == oldSelf.spec.?ordered.orValue(self.status.settings.ordered) && self.spec.?batchSize.orValue(0) == oldSelf.spec.?batchSize.orValue(0) && (has(self.spec.orderingKey) ? has(oldSelf.spec.orderingKey) && self.spec.orderingKey == oldSelf.spec.orderingKey : !has(oldSelf.spec.orderingKey)))"
+        - rule: "!has(self.status) || !has(self.status.settings) || self.spec.configVersion != self.status.?configVersion.orValue(0) || (self.spec.offsetReset == self.status.settings.offsetReset && self.spec.delivery == self.status.settings.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == self.status.settings.?maxRetries.orValue(self.status.settings.delivery == 'at-most-once' ? 0 : 3) && double(self.spec.retryDelayMs) == double(self.status.settings.retryDelayMs) && double(self.spec.retryBackoffMultiplier) == double(self.status.settings.retryBackoffMultiplier) && (has(self.spec.retryMaxDelayMs) ? has(self.status.settings.retryMaxDelayMs) && self.spec.retryMaxDelayMs == self.status.settings.retryMaxDelayMs : !has(self.status.settings.retryMaxDelayMs)) && self.spec.?ordered.orValue(self.status.settings.ordered) == self.status.settings.?ordered.orValue(self.status.settings.ordered) && (has(self.spec.orderingKey) ? has(self.status.settings.orderingKey) && self.spec.orderingKey == self.status.settings.orderingKey : !has(self.status.settings.orderingKey)) && (has(self.spec.batchSize) ? has(self.status.settings.batchSize) && self.spec.batchSize == self.status.settings.batchSize : !has(self.status.settings.batchSize))) || (self.spec.configVersion == oldSelf.spec.configVersion && self.spec.offsetReset == oldSelf.spec.offsetReset && self.spec.delivery == oldSelf.spec.delivery && self.spec.?maxRetries.orValue(self.spec.delivery == 'at-most-once' ? 0 : 3) == oldSelf.spec.?maxRetries.orValue(oldSelf.spec.delivery == 'at-most-once' ? 0 : 3) && double(self.spec.retryDelayMs) == double(oldSelf.spec.retryDelayMs) && double(self.spec.retryBackoffMultiplier) == double(oldSelf.spec.retryBackoffMultiplier) && (has(self.spec.retryMaxDelayMs) ? has(oldSelf.spec.retryMaxDelayMs) && self.spec.retryMaxDelayMs == oldSelf.spec.retryMaxDelayMs : !has(oldSelf.spec.retryMaxDelayMs)) && self.spec.?ordered.orValue(self.status.settings.ordered) == oldSelf.spec.?ordered.orValue(self.status.settings.ordered) && (has(self.spec.orderingKey) ? has(oldSelf.spec.orderingKey) && self.spec.orderingKey == oldSelf.spec.orderingKey : !has(oldSelf.spec.orderingKey)) && (has(self.spec.batchSize) ? has(oldSelf.spec.batchSize) && self.spec.batchSize == oldSelf.spec.batchSize : !has(oldSelf.spec.batchSize)))"
           message: "this configVersion is already stored with other settings: raise spec.configVersion to change them"
     served: true
     storage: true

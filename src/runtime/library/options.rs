@@ -94,6 +94,12 @@ impl Listener {
         self
     }
 
+    /// The wait stops growing here. No limit by default. Node Pulse ignores it.
+    pub fn retry_max_delay(mut self, delay: Duration) -> Self {
+        self.settings.retry_max_delay_ms = Some(delay.as_millis() as f64);
+        self
+    }
+
     /// One event at a time, across all replicas. Left unset, the stored value stays.
     pub fn ordered(mut self, ordered: bool) -> Self {
         self.settings.ordered = Some(ordered);

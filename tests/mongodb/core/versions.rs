@@ -28,7 +28,7 @@ async fn other_settings_at_the_same_version_are_a_typed_error() {
     let Err(Error::VersionConflict { version: 0, differences, .. }) = refused else {
         panic!("{refused:?}");
     };
-    assert_eq!(differences.iter().map(|it| it.field).collect::<Vec<_>>(), ["maxRetries"]);
+    assert_eq!(differences.iter().map(|it| &it.field).collect::<Vec<_>>(), ["maxRetries"]);
     Inbox::default().accept_all(&pulse, quick()).await;
 }
 
