@@ -7,21 +7,27 @@ use serde::Serialize;
 
 use crate::{
     Error, Result,
-    model::{Invalid, Position, SETTLE_LAG, SubscriptionKey, WorkerId},
+    model::{Invalid, Position, SETTLE_LAG, WorkerId},
     store::{
-        DeliveryStatus::{self, DeadLetter, Pending, Processing},
+        DeliveryStatus::{DeadLetter, Pending, Processing},
         Seek, Store, Subscription,
     },
 };
 
 const POLL: Duration = Duration::from_millis(100);
 
+/// A replay never drops an event, and a skip never repeats one. A time stands for the start of
+/// its second.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SeekTarget {
+    /// Replay every stored event.
     Earliest,
+    /// Drop everything that is owed.
     Latest,
-    /// The start of its second.
-    Time(DateTime),
+    /// Replay the events from this time on. Earlier events that are owed stay owed.
+    ReplayFrom(DateTime),
+    /// Drop what is owed from before this time.
+    SkipTo(DateTime),
 }
 
 /// What a seek will do, as things stand. The figures count events.
@@ -30,10 +36,14 @@ pub enum SeekTarget {
 pub struct SeekPlan {
     #[serde(skip)]
     seek: Seek,
+    #[serde(skip)]
+    nothing_to_replay: bool,
     /// Already discovered, and to be delivered from a first attempt.
     pub replayed: u64,
     /// Owed now, and never to be delivered.
     pub skipped: u64,
+    /// Owed from before the start of a replay, and still to be delivered.
+    pub still_owed: u64,
     /// Dead letters that make way for the replay.
     pub dead_letters_removed: u64,
 }
@@ -52,35 +62,46 @@ impl SeekPlan {
                 let newest = store.newest_position(&key.topic).await?;
                 (newest.map_or(cursor.clone(), |it| it.max(cursor.clone())), store.now())
             }
-            SeekTarget::Time(time) => {
-                Invalid::unless(time <= store.now(), "to", "is in the future; use latest")?;
+            SeekTarget::ReplayFrom(time) | SeekTarget::SkipTo(time) => {
+                Invalid::unless(time <= store.now(), "to", "is in the future")?;
                 (Position::before(time), Position::before(time).time())
             }
         };
+        if matches!(target, SeekTarget::Latest | SeekTarget::SkipTo(_)) {
+            let seek = Seek { position, time, forward: true };
+            return Ok(Self {
+                skipped: count_owed_before(store, subscription, &seek).await?,
+                seek,
+                nothing_to_replay: false,
+                replayed: 0,
+                still_owed: 0,
+                dead_letters_removed: 0,
+            });
+        }
+        let position = store.start_of_whole_batches(key, position).await?;
         let seek = Seek { position, time, forward: false };
-        let back = whole_batches(store, key, seek.clone()).await?;
-        // The cursor runs ahead of what is delivered, so it alone does not tell the direction.
-        let discovered = store.count_events_between(&key.topic, &back.position, cursor).await?
+        let replayed = store.count_events_between(&key.topic, &seek.position, cursor).await?
             + store.count_legacy_passed_by(subscription, time, false).await?;
-        let all_owed = discovered <= store.count_owed_after(key, &back, cursor).await?;
-        let forward = target == SeekTarget::Latest || target != SeekTarget::Earliest && all_owed;
-        let seek = if forward { Seek { forward, ..seek } } else { back };
-        let doomed =
-            async |statuses: &[DeliveryStatus]| store.count_doomed(key, &seek, statuses).await;
-        let (replayed, skipped) = if forward {
-            let skipped = store.count_events_between(&key.topic, cursor, &seek.position).await?
-                + doomed(&[Pending, Processing]).await?
-                + store.count_legacy_passed_by(subscription, time, true).await?;
-            (0, skipped)
-        } else {
-            (discovered, 0)
-        };
-        let dead_letters_removed = doomed(&[DeadLetter]).await?;
-        Ok(Self { seek, replayed, skipped, dead_letters_removed })
+        let dead_letters_removed = store.count_doomed(key, &seek, &[DeadLetter]).await?;
+        Ok(Self {
+            // An interrupted replay has moved the cursor back already, and must be finished.
+            nothing_to_replay: replayed + dead_letters_removed == 0
+                && subscription.seek().is_none(),
+            still_owed: count_owed_before(store, subscription, &seek).await?,
+            seek,
+            replayed,
+            skipped: 0,
+            dead_letters_removed,
+        })
     }
 
     pub fn is_forward(&self) -> bool {
         self.seek.forward
+    }
+
+    /// The subscription has not yet come to any event from that time on, so nothing will change.
+    pub fn has_nothing_to_replay(&self) -> bool {
+        self.nothing_to_replay
     }
 
     /// Records the seek and returns once it is finished, by a leading worker or else here.
@@ -91,6 +112,9 @@ impl SeekPlan {
         subscription: &Subscription,
         mut progress: impl FnMut(u64),
     ) -> Result<()> {
+        if self.nothing_to_replay {
+            return Ok(());
+        }
         let (key, owner) = (&subscription.key, WorkerId::generate());
         let mut recorded = false;
         loop {
@@ -122,18 +146,13 @@ impl SeekPlan {
     }
 }
 
-/// A batch is removed whole, so a replay starts at the first event of one that spans its target.
-async fn whole_batches(store: &Store, key: &SubscriptionKey, mut seek: Seek) -> Result<Seek> {
-    while !seek.position.is_start() {
-        let firsts = store.first_members_after(key, &seek.position).await?;
-        let events = store.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
-        let first = events.into_iter().map(|it| it.position).min();
-        match first.map(|first| Position { event_id: "".into(), ..first }) {
-            Some(before) if before < seek.position => seek.position = before,
-            _ => break,
-        }
-    }
-    Ok(seek)
+/// The owed events before the seek's target, whether they have been discovered or not.
+async fn count_owed_before(store: &Store, subscription: &Subscription, seek: &Seek) -> Result<u64> {
+    let Subscription { key, cursor, .. } = subscription;
+    let skip = Seek { forward: true, ..seek.clone() };
+    Ok(store.count_events_between(&key.topic, cursor, &skip.position).await?
+        + store.count_doomed(key, &skip, &[Pending, Processing]).await?
+        + store.count_legacy_passed_by(subscription, skip.time, true).await?)
 }
 
 /// Node would go on discovering from the cursor that it holds in memory.

@@ -10,18 +10,22 @@ use super::{
 };
 use crate::admin::{SeekPlan, SeekTarget};
 
-/// Replay a subscription from an earlier time, or skip to a later one
+/// Replay a subscription from an earlier time, or skip what it is owed
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pulse seek billing-orders --to 2026-03-14T09:00:00Z --dry-run
   pulse seek billing-orders --to 2h
+  pulse seek billing-orders --to 2h --skip
   pulse seek --group billing --topic order.created --to latest --yes
 
-Workers may keep running: it waits for the calls in flight. If it is interrupted, a worker finishes it, and so does running it again.")]
+Only --skip and --to latest drop events. Workers may keep running: it waits for the calls in flight. If it is interrupted, a worker finishes it, and so does running it again.")]
 pub struct Args {
-    /// earliest, latest, a time, or an age such as 2h
+    /// A time or an age such as 2h, to replay from; earliest, to replay everything; or latest, to drop all that is owed
     #[arg(long, value_name = "WHERE", value_parser = parse_place)]
     to: Place,
+    /// Drop the events that are owed from before that time, and replay nothing
+    #[arg(long)]
+    skip: bool,
     #[command(flatten)]
     consent: Consent,
     #[command(flatten)]
@@ -51,8 +55,12 @@ impl Args {
     pub async fn run(self) -> Result<(), Failure> {
         let (store, subscription) = self.target.subscription().await?;
         let target = match self.to {
+            Place::End(SeekTarget::Earliest) if self.skip => {
+                return Err("there is nothing to skip before earliest; give --skip a time".into());
+            }
             Place::End(end) => end,
-            Place::At(moment) => SeekTarget::Time(moment.resolve(store.now())),
+            Place::At(moment) if self.skip => SeekTarget::SkipTo(moment.resolve(store.now())),
+            Place::At(moment) => SeekTarget::ReplayFrom(moment.resolve(store.now())),
         };
         let plan = SeekPlan::new(&store, &subscription, target).await?;
         let (key, dry_run) = (&subscription.key, self.consent.dry_run);
@@ -67,18 +75,27 @@ impl Args {
         if plan.dead_letters_removed > 0 {
             what += &format!(", in place of {}", counted(plan.dead_letters_removed, "dead letter"));
         }
-        if !dry_run {
+        let mut summary = if plan.has_nothing_to_replay() {
+            format!("Nothing to replay: {key} has not reached any event from that time on.")
+        } else if dry_run {
+            format!("Would {will} {what}.")
+        } else {
             self.consent.ask(&format!("{will} {what}"))?;
             let bar = progress(
                 "Seeking, once the calls in flight have ended; deliveries removed here:",
                 None,
             );
             plan.carry_out(&store, &subscription, |deliveries| bar.inc(deliveries)).await?;
+            format!("{did} {what}.")
+        };
+        if plan.still_owed > 0 {
+            summary += &format!(
+                "\nIt is still owed {} from before that time. To drop what is owed, add --skip.",
+                counted(plan.still_owed, "event")
+            );
         }
         let mut result = json!(plan);
         result["dryRun"] = dry_run.into();
-        self.output.print(&result, || {
-            if dry_run { format!("Would {will} {what}.") } else { format!("{did} {what}.") }
-        })
+        self.output.print(&result, || summary)
     }
 }

@@ -23,11 +23,11 @@ const DELETE_BATCH: i64 = 2000;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Seek {
-    /// The next event delivered is the first after this.
+    /// The target lies just after this position.
     pub position: Position,
     /// The same place, for events with no sequence.
     pub time: DateTime,
-    /// Skips what is owed up to the position. Otherwise it replays what follows.
+    /// Skips what is owed up to the position. Otherwise it replays what follows, and drops nothing.
     pub forward: bool,
 }
 
@@ -53,6 +53,12 @@ impl Subscription {
 }
 
 impl Seek {
+    /// The update that records it.
+    fn record(&self) -> Document {
+        let rest = doc! {"time": self.time, "forward": self.forward};
+        doc! {"$set": {"seek": merged(TARGET.write(&self.position), rest)}}
+    }
+
     /// The deliveries that it removes, among those of these statuses: one filter for events with
     /// a sequence, and one for those without.
     fn doomed(&self, key: &SubscriptionKey, statuses: &[DeliveryStatus]) -> [Document; 2] {
@@ -84,6 +90,8 @@ impl Seek {
         }
         let mut set = subscription.legacy_cursor().min(legacy).fields();
         let mut unset = doc! {};
+        // A cursor that is behind the target stays there, since the events between them are owed.
+        let target = target.min(cursor);
         let inherited = subscription.inherited.clone().unwrap_or_else(Position::start);
         // Events may still appear between a mark and a target above it.
         for (fields, position) in
@@ -105,10 +113,7 @@ impl Store {
         let Some(token) = seen.lease.token.as_ref().filter(|_| seen.lease.ours) else {
             return Ok(false);
         };
-        let target =
-            merged(TARGET.write(&seek.position), doc! {"time": seek.time, "forward": seek.forward});
-        let update = doc! {"$set": {"seek": target}};
-        Ok(self.update_subscription(&seen.key, held_by(token), update).await?.is_some())
+        Ok(self.update_subscription(&seen.key, held_by(token), seek.record()).await?.is_some())
     }
 
     /// Carries out the recorded seek, for the holder of the lease, and frees the lease. After
@@ -146,6 +151,15 @@ impl Store {
             subscription.document.get("seek")?.unwrap_or(bson::RawBsonRef::Null),
         )?;
         let guard = merged(held_by(token), doc! {"seek": recorded});
+        // A batch across the target may have been made since the seek was planned. Discovery has
+        // stopped now, so this is checked once more before the cursor goes back.
+        if !seek.forward && seek.position < subscription.cursor {
+            let position = self.start_of_whole_batches(key, seek.position.clone()).await?;
+            if position < seek.position {
+                self.update_subscription(key, guard, Seek { position, ..seek }.record()).await?;
+                return Ok(SeekStep::Deleted(0));
+            }
+        }
         let (mut set, mut unset) = seek.arrival(&subscription);
         // The cursor goes back first: if this stops halfway, what it deleted is discovered again.
         if !seek.forward {
@@ -198,19 +212,6 @@ impl Store {
         Ok(events)
     }
 
-    /// How many events that a replay would remove are still owed, as far as `cursor`.
-    pub(crate) async fn count_owed_after(
-        &self,
-        key: &SubscriptionKey,
-        replay: &Seek,
-        cursor: &Position,
-    ) -> Result<u64> {
-        let [sequenced, legacy] = replay.doomed(key, &[Pending, Processing]);
-        let bounded = merged(sequenced, DELIVERY_POSITION.between(&replay.position, Some(cursor)));
-        Ok(self.count_held_events(bounded, DELIVERIES_BY_STATUS).await?
-            + self.count_held_events(legacy, DELIVERIES_BY_STATUS).await?)
-    }
-
     /// Uses the position index.
     pub(crate) async fn count_events_between(
         &self,
@@ -227,8 +228,26 @@ impl Store {
         Ok(count)
     }
 
+    /// A batch is removed whole, so a replay starts at the first event of one that spans its target.
+    pub(crate) async fn start_of_whole_batches(
+        &self,
+        key: &SubscriptionKey,
+        mut target: Position,
+    ) -> Result<Position> {
+        while !target.is_start() {
+            let firsts = self.first_members_after(key, &target).await?;
+            let events = self.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
+            let first = events.into_iter().map(|it| it.position).min();
+            match first.map(|first| Position { event_id: "".into(), ..first }) {
+                Some(before) if before < target => target = before,
+                _ => break,
+            }
+        }
+        Ok(target)
+    }
+
     /// The first events of the earliest batches after a position. Uses the status index.
-    pub(crate) async fn first_members_after(
+    async fn first_members_after(
         &self,
         key: &SubscriptionKey,
         after: &Position,

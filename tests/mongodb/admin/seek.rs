@@ -42,7 +42,10 @@ async fn seeking_back_replays_from_the_time_and_keeps_earlier_dead_letters() {
     db.consume_all(quick(), |n| n == 2 || n == 8).await;
     let before = db.snapshot().await;
     let plan = db.json(&on_pair(&["seek", "--to", MINUTE_6, "--dry-run"])).await;
-    assert_eq!(plan, json!({"replayed": 4, "skipped": 0, "deadLettersRemoved": 1, "dryRun": true}));
+    assert_eq!(
+        plan,
+        json!({"replayed": 4, "skipped": 0, "stillOwed": 0, "deadLettersRemoved": 1, "dryRun": true})
+    );
     db.run(&on_pair(&["seek", "--to", MINUTE_6])).await.fails("add --yes");
     db.run(&on_pair(&["seek", "--to", "2999-01-01T00:00:00Z", "--yes"])).await.fails("future");
     assert_eq!(db.snapshot().await, before);
@@ -58,7 +61,9 @@ async fn seeking_back_replays_from_the_time_and_keeps_earlier_dead_letters() {
 async fn seeking_forward_skips_what_is_owed_whether_discovered_or_not() {
     let db = ten_minutes().await;
     db.discover_only(quick(), &"e9".into()).await;
-    assert_eq!(seek(&db, MINUTE_6).await, (0, 6));
+    db.run(&on_pair(&["seek", "--to", "earliest", "--skip", "--yes"])).await.fails("a time");
+    let report = db.json(&on_pair(&["seek", "--to", MINUTE_6, "--skip", "--yes"])).await;
+    assert_eq!((&report["replayed"], &report["skipped"]), (&json!(0), &json!(6)));
     drain(&db, quick()).await.assert_once_each(6..10);
 
     db.publish(10..15).await;
@@ -136,4 +141,67 @@ async fn a_retrying_batch_across_the_target_does_not_turn_a_replay_into_a_skip()
     let retrying = doc! {"$set": {"status": "v2-pending", "nextAttemptAt": DateTime::MAX}};
     db.collection("deliveries").update_one(doc! {"eventId": "e6"}, retrying).await.unwrap();
     assert_eq!(seek(&db, MINUTE_6).await, (10, 0));
+}
+
+#[tokio::test]
+async fn a_time_that_the_subscription_has_not_reached_changes_nothing() {
+    let db = ten_minutes().await;
+    db.publisher().await; // builds the indexes
+    db.store.declare_subscription(&db.key(), &quick().settings).await.unwrap();
+    let said = db.run(&on_pair(&["seek", "--to", MINUTE_6, "--yes"])).await.ok();
+    assert!(said.contains("Nothing to replay") && said.contains("still owed 6 events"), "{said}");
+    drain(&db, quick()).await.assert_once_each(0..10);
+}
+
+#[tokio::test]
+async fn a_replay_keeps_the_earlier_events_that_are_owed() {
+    let db = ten_minutes().await;
+    db.discover_only(quick(), &"e9".into()).await;
+    assert_eq!(seek(&db, MINUTE_6).await, (4, 0));
+    drain(&db, quick()).await.assert_once_each(0..10);
+
+    // Now one earlier event is owed, while all the later ones have been delivered.
+    let owed = doc! {
+        "$set": {"status": "v2-pending", "nextAttemptAt": DateTime::now()}, "$unset": {"endedAt": 1},
+    };
+    db.collection("deliveries").update_one(doc! {"eventId": "e5"}, owed).await.unwrap();
+    let said = db.run(&on_pair(&["seek", "--to", MINUTE_6, "--yes"])).await.ok();
+    assert!(said.contains("Replaying 4 events") && said.contains("still owed 1 event "), "{said}");
+    drain(&db, quick()).await.assert_once_each(5..10);
+}
+
+/// Records a replay from minute 6 that was planned when the subscription stood elsewhere, and has
+/// a worker carry it out.
+async fn finish_stale_replay(db: &TestDb) {
+    let time = DateTime::parse_rfc3339_str(MINUTE_6).unwrap();
+    let sequence = pulse::model::Position::before(time).sequence;
+    let seek = doc! {"sequence": sequence, "eventId": "", "time": time, "forward": false};
+    db.collection("subscriptions")
+        .update_one(doc! {}, doc! {"$set": {"seek": seek}})
+        .await
+        .unwrap();
+    // With a lower version it adopts the stored settings, and with no sink it delivers nothing.
+    let mut worker = db.worker(json!({}));
+    worker.wait_ready().await;
+    until_equal("the seek", None, async || db.subscription().await.seek()).await;
+    worker.terminate().await;
+}
+
+#[tokio::test]
+async fn a_replay_does_not_advance_a_cursor_that_went_back_after_it_was_planned() {
+    let db = ten_minutes().await;
+    db.consume_all(quick().config_version(1), |_| false).await;
+    assert_eq!(seek(&db, "earliest").await, (10, 0));
+    finish_stale_replay(&db).await;
+    assert_eq!(db.backlog().await.total(), 10);
+    drain(&db, quick()).await.assert_once_each(0..10);
+}
+
+#[tokio::test]
+async fn a_replay_keeps_all_of_an_owed_batch_that_was_made_after_it_was_planned() {
+    let db = ten_minutes().await;
+    db.discover_only(super::batched(quick().config_version(1), 4), &"e9".into()).await;
+    finish_stale_replay(&db).await;
+    assert_eq!(db.backlog().await.total(), 10);
+    drain(&db, quick()).await.assert_once_each(0..10);
 }
