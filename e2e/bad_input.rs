@@ -5,7 +5,7 @@ use futures::future::join_all;
 use mongodb::{IndexModel, options::IndexOptions};
 use serde_json::{Value, json};
 
-use crate::support::{Mongod, TestEnv, condition};
+use crate::support::{Mongod, TestEnv, condition, merged};
 
 const PASSWORD: &str = "right-s3cr3t";
 const WRONG_PASSWORD: &str = "wrong-s3cr3t";
@@ -114,6 +114,39 @@ async fn an_impossible_retry_schedule_is_named_and_never_stored() {
 
     env.apply(&env.manifest("orders", json!({"maxRetries": 5}))).await;
     assert_heals(&env, "orders").await;
+}
+
+#[tokio::test]
+async fn paused_is_stored_while_the_resource_is_stalled_but_only_in_its_own_document() {
+    let env = TestEnv::start("bad-paused").await;
+    let spec = |more| merged(json!({"workers": {"replicas": 0}}), more);
+    let is_paused = async || {
+        let stored = env.stored_subscription("orders").await.unwrap();
+        stored.get_document("control").is_ok_and(|it| it.get_bool("paused").unwrap())
+    };
+    env.subscribe("orders", spec(json!({}))).await;
+
+    // A pass writes to MongoDB before it writes the status, so the condition is enough to wait for.
+    let invalid = |paused| spec(json!({"configVersion": 1, "maxRetries": 500, "paused": paused}));
+    env.declare("rival", merged(invalid(true), json!({"topic": "orders"}))).await;
+    env.wait_condition("rival", "Stalled", "True", "InvalidSpec").await;
+    assert!(!is_paused().await);
+    for paused in [true, false] {
+        env.declare("orders", invalid(paused)).await;
+        env.wait_condition("orders", "Stalled", "True", "InvalidSpec").await;
+        assert_eq!(is_paused().await, paused);
+    }
+
+    let subscriptions = env.db.collection::<()>("orionjs.pulse.subscriptions");
+    subscriptions.update_one(doc! {}, doc! {"$set": {"maxRetries": "three"}}).await.unwrap();
+    env.declare("orders", spec(json!({"paused": true}))).await;
+    env.wait_condition("orders", "Stalled", "True", "DocumentUnreadable").await;
+    assert!(is_paused().await);
+
+    env.put_secret("mongodb", &[("uri", &env.uri.replace(&env.namespace, "another"))]).await;
+    env.declare("orders", spec(json!({"paused": false}))).await;
+    env.wait_condition("orders", "Stalled", "True", "DatabaseChanged").await;
+    assert!(!is_paused().await);
 }
 
 #[tokio::test]

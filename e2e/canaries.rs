@@ -213,3 +213,43 @@ async fn an_idle_canary_is_promoted_but_not_while_the_database_is_busy() {
     let complete = env.wait_rollout("orders", "Complete").await;
     assert!(complete["message"].as_str().unwrap().contains("it was idle"), "{complete}");
 }
+
+async fn wait_canary_revision(env: &TestEnv, topic: &str, set: bool) {
+    eventually(&format!("canaryRevision of {topic} to be set: {set}"), async || {
+        let stored = env.stored_subscription(topic).await.unwrap();
+        let found =
+            stored.get_document("control").is_ok_and(|it| it.contains_key("canaryRevision"));
+        if found == set { Ok(()) } else { Err(stored) }
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_resource_deleted_during_a_canary_leaves_no_canary_in_mongodb() {
+    let env = TestEnv::start("canary-deleted").await;
+    let no_workers = json!({"workers": {"replicas": 0}});
+    let idle = ["neighbour", "lost"];
+    join_all(idle.map(|name| env.subscribe(name, no_workers.clone()))).await;
+    env.subscribe("orders", manual(json!({}))).await;
+    env.declare("orders", manual(json!({"sink": env.sink_at("/new")}))).await;
+    wait_canary_revision(&env, "orders", true).await;
+    // What a canary leaves behind if its pod is killed without notice.
+    let lose_canary = async || {
+        let subscriptions = env.db.collection::<()>("orionjs.pulse.subscriptions");
+        let lost = doc! {"$set": {"control.canaryRevision": "lost"}};
+        subscriptions.update_one(doc! {"topic": "lost"}, lost).await.unwrap();
+    };
+
+    // With no operator, the canary's own pod ends the trial.
+    env.operator.uninstall().await;
+    lose_canary().await;
+    env.kubectl(&["delete", "psub", "orders", "lost"]).ok().await;
+    wait_canary_revision(&env, "orders", false).await;
+
+    // The operator ends the others when it starts, and again after each deletion.
+    env.operator.install(&[]).await;
+    wait_canary_revision(&env, "lost", false).await;
+    lose_canary().await;
+    env.kubectl(&["delete", "psub", "neighbour"]).ok().await;
+    wait_canary_revision(&env, "lost", false).await;
+}

@@ -86,9 +86,12 @@ impl Pass<'_> {
                 return Ok(());
             }
             Write::Control(control) => {
-                return database
+                let paused = control.paused;
+                database
                     .call(|store| async move { store.set_control(&key, &control).await })
-                    .await;
+                    .await?;
+                self.memory.paused = paused;
+                return Ok(());
             }
             Write::Commit => {
                 let expected = stored.map_or(0, |stored| stored.config_version);

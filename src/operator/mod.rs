@@ -12,6 +12,8 @@ mod leader;
 mod metrics;
 mod objects;
 mod observe;
+mod orphans;
+mod pausing;
 mod plan;
 mod pods;
 mod readings;
@@ -159,7 +161,7 @@ async fn control(client: Client, options: Options, cluster_name: String, metrics
         .iter()
         .zip(wake_ups)
         .map(|(caches, wake_ups)| serve(&context, caches, wake_ups));
-    tokio::join!(join_all(controllers), tidy(&context));
+    tokio::join!(join_all(controllers), tidy(&context), orphans::end_orphaned_canaries(&context));
 }
 
 async fn serve(context: &Arc<Context>, caches: &Caches, wake_ups: WakeUps) {
@@ -188,7 +190,10 @@ async fn tidy(context: &Context) {
         let (uids, names): (HashSet<_>, HashSet<_>) = resources
             .map(|resource| (resource.uid().unwrap_or_default(), qualified_name(&*resource)))
             .unzip();
-        context.memories.lock().retain(|uid, _| uids.contains(uid));
+        let deleted = context.memories.lock().extract_if(|uid, _| !uids.contains(uid)).count();
+        if deleted > 0 {
+            orphans::resource_was_deleted(context);
+        }
         context.upgrades.retain(|name| names.contains(name));
         context.secrets.forget_unused();
         context.databases.close_unused();

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kube::ResourceExt;
-use kube::runtime::reflector::ObjectRef;
 use tokio::time::Instant;
 
 use super::cluster::ApiError;
@@ -13,10 +12,10 @@ use super::plan::{self, Indexes, Load, Ownership, Problem, Versions, Workers};
 use super::pods::{SUBSCRIPTION, Track, stable_selector};
 use super::readings::{count, position, report};
 use super::reconcile::{Declared, POLL, Pass};
-use crate::crd::{Phase, PulseSubscription, PulseSubscriptionSpec};
+use crate::crd::Phase;
 use crate::model::{Difference, VersionDecision, decide_version};
 use crate::sink::HttpSink;
-use crate::store::{self, IndexSet, Owner, Store, Subscription};
+use crate::store::{self, Connection, IndexSet, Owner, Store, Subscription};
 
 /// What a plan's writes start from.
 pub struct Source {
@@ -33,18 +32,27 @@ impl Pass<'_> {
         Owner { cluster: self.context.cluster_name.clone(), namespace, name }
     }
 
-    pub async fn connect(&self) -> Result<Arc<Database>, Problem> {
+    /// What the resource's Secret says.
+    pub async fn connection(&self) -> Result<Connection, Problem> {
         let mongodb = self.resource.spec.worker_config(None, false).mongodb;
         let secrets = self
             .context
             .secrets
             .read(&self.context.cluster, self.resource, vec![&mongodb.uri.name])
             .await?;
-        let connection = secrets.connection(&mongodb).map_err(missing_key)?;
+        secrets.connection(&mongodb).map_err(missing_key)
+    }
+
+    /// The database that the subscription is in, if `connection` names another.
+    pub fn database_if_changed(&self, connection: &Connection) -> Option<&str> {
+        let known = self.resource.status.as_ref()?.database.as_deref()?;
+        connection.database_name().is_ok_and(|name| name != known).then_some(known)
+    }
+
+    pub async fn connect(&self) -> Result<Arc<Database>, Problem> {
+        let connection = self.connection().await?;
         // A position means nothing in another database, so going on there would skip events.
-        if let Some(known) = self.resource.status.as_ref().and_then(|it| it.database.as_ref())
-            && connection.database_name().is_ok_and(|name| name != *known)
-        {
+        if let Some(known) = self.database_if_changed(&connection) {
             let message = format!(
                 "The subscription is in the database {known}, and the URI now names another. \
                  Name {known} again, or delete this resource and make it anew"
@@ -69,6 +77,7 @@ impl Pass<'_> {
             Ok((store.database_name().to_owned(), stored, unsupported))
         };
         let (name, stored, unsupported) = database.call(read).await?;
+        self.memory.paused = stored.as_ref().is_some_and(|stored| stored.control.paused);
         let mut seen = plan::Database {
             name,
             document: None,
@@ -127,22 +136,8 @@ impl Pass<'_> {
         if *cluster != self.context.cluster_name {
             return Ownership::Theirs(format!("{cluster}/{namespace}/{name}"));
         }
-        // A resource of the owner's name may since have been made for another subscription.
-        let identity =
-            |spec: &PulseSubscriptionSpec| (spec.key(), spec.mongodb.collection_prefix.clone());
-        let same =
-            |other: &PulseSubscription| identity(&other.spec) == identity(&self.resource.spec);
-        let reference = ObjectRef::new(name).within(namespace);
-        let cached =
-            self.context.caches.iter().find_map(|caches| caches.subscriptions.get(&reference));
-        // An owner is gone only on the API server's word, and not where the operator may not ask.
-        let gone = !cached.is_some_and(|other| other.0.as_ref().is_ok_and(same))
-            && self
-                .context
-                .cluster
-                .get(namespace, name)
-                .await
-                .is_ok_and(|other| !other.as_ref().is_some_and(same));
+        let prefix = &self.resource.spec.mongodb.collection_prefix;
+        let gone = self.context.is_gone(&owner, &stored.key, prefix).await;
         if gone { Ownership::Free } else { Ownership::Theirs(format!("{namespace}/{name}")) }
     }
 

@@ -38,6 +38,8 @@ pub struct Memory {
     /// The generation that was last validated, with the verdict and its revision.
     pub declared: Option<Arc<Declared>>,
     pub usable_sink: Option<crate::sink::SinkOptions>,
+    /// Whether the document was paused when it was last read or written.
+    pub paused: bool,
     pub deletion_failing_since: Option<Instant>,
 }
 
@@ -137,7 +139,10 @@ impl Pass<'_> {
         let declared = self.declared();
         let (source, database) = match Box::pin(self.observe_database(&declared)).await {
             Ok((source, database)) => (Some(source), Ok(database)),
-            Err(problem) => (None, Err(problem)),
+            Err(problem) => {
+                Box::pin(self.store_paused_despite(&problem)).await;
+                (None, Err(problem))
+            }
         };
         let obstacle = self.check_sink_secrets().await.err();
         // Last, since a slow database would otherwise leave the picture of the pods stale.

@@ -42,6 +42,22 @@ impl Store {
         self.update_subscription(key, guard, doc! {"$set": owner.fields()}).await.map(drop)
     }
 
+    /// Pauses or resumes, if `owner` owns the document. It works on a document that cannot be
+    /// decoded too. Uses the unique index on group and topic.
+    pub async fn set_paused(
+        &self,
+        key: &SubscriptionKey,
+        owner: &Owner,
+        paused: bool,
+    ) -> Result<()> {
+        let update = doc! {"$set": {"control.paused": paused}};
+        let filter = merged(by_key(key), owner.fields());
+        self.subscriptions
+            .call(|it| async move { it.update_one(filter, update).await })
+            .await
+            .map(drop)
+    }
+
     /// Deletes a batch of the deliveries or, once none is left, the document; true when all is gone.
     /// The document goes last, since it is the proof of ownership for an attempt that is cut short.
     ///

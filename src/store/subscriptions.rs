@@ -208,6 +208,13 @@ impl Store {
         }
     }
 
+    /// Unsets the canary's revision, if it is still this one.
+    pub async fn end_canary(&self, key: &SubscriptionKey, revision: &str) -> Result<()> {
+        let guard = doc! {"control.canaryRevision": revision};
+        let update = doc! {"$unset": {"control.canaryRevision": ""}};
+        self.update_subscription(key, guard, update).await.map(drop)
+    }
+
     pub async fn set_control(&self, key: &SubscriptionKey, control: &Control) -> Result<()> {
         let mut fields = doc! {"paused": control.paused};
         if let Some(revision) = &control.canary_revision {

@@ -67,7 +67,7 @@ struct Resolved {
 pub(super) struct Running {
     pub consumer: Consumer,
     resolved: Resolved,
-    _store: Arc<OnceCell<Store>>,
+    store: Arc<OnceCell<Store>>,
 }
 
 #[derive(Clone)]
@@ -150,7 +150,21 @@ impl Supervisor {
         }
         self.running().into_iter().for_each(retire);
         retiring.close();
-        retiring.wait().await;
+        tokio::join!(retiring.wait(), self.end_canary());
+    }
+
+    /// A canary that stops says so in the subscription, because its resource may have been deleted
+    /// while the operator is down. If the trial goes on, the operator sets the revision again.
+    async fn end_canary(&self) {
+        let config = &self.assignment.config;
+        if config.canary
+            && let Some(revision) = &config.revision
+            && let Some(running) = self.running()
+            && let Some(store) = running.store.get()
+            && let Err(error) = store.end_canary(self.key(), revision).await
+        {
+            tracing::warn!(subscription = %self.key(), %error, "cannot record that the canary ended");
+        }
     }
 
     /// `None` if what runs is up to date.
@@ -176,7 +190,7 @@ impl Supervisor {
         let shared_store = self.context.store(&resolved.connection);
         let store = shared_store.get_or_try_init(|| Store::connect(&resolved.connection)).await?;
         let consumer = Consumer::start(store.clone(), self.key().clone(), options, handler).await?;
-        Ok(Some(Running { consumer, resolved, _store: shared_store }))
+        Ok(Some(Running { consumer, resolved, store: shared_store }))
     }
 
     fn resolve(&self) -> Result<Resolved, Invalid> {

@@ -5,6 +5,7 @@ mod indexes;
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -27,6 +28,9 @@ const CALLS_UNFINISHED: usize = 64;
 /// Longer than any wait between two passes of a large fleet.
 const UNUSED_AFTER: Duration = Duration::from_secs(120);
 
+/// The reason of the problem when MongoDB does not answer.
+pub const UNREACHABLE: &str = "DatabaseUnreachable";
+
 pub struct Databases {
     allow_ambient_credentials: bool,
     /// With when each was last asked for. A rotated Secret makes a new entry.
@@ -42,6 +46,8 @@ pub struct Database {
     last_answer: Mutex<Instant>,
     /// For unordered subscriptions, and for ordered ones.
     indexes: [IndexWork; 2],
+    /// No resource has been deleted since the last search for canaries that have lost theirs.
+    pub searched_for_orphans: AtomicBool,
 }
 
 impl Databases {
@@ -61,11 +67,18 @@ impl Databases {
                 unfinished: Arc::new(Semaphore::new(CALLS_UNFINISHED)),
                 last_answer: Mutex::new(Instant::now()),
                 indexes: Default::default(),
+                searched_for_orphans: AtomicBool::new(false),
             };
             (Instant::now(), Arc::new(database))
         });
         *asked = Instant::now();
         database.clone()
+    }
+
+    pub fn connected(&self) -> Vec<Arc<Database>> {
+        let open = self.open.lock();
+        let databases = open.values().map(|(_, database)| database);
+        databases.filter(|database| database.store.get().is_some()).cloned().collect()
     }
 
     pub fn close_unused(&self) {
@@ -74,6 +87,10 @@ impl Databases {
 }
 
 impl Database {
+    pub fn collection_prefix(&self) -> &str {
+        &self.connection.collection_prefix
+    }
+
     /// Runs `work` to its end in a task of its own, and waits a bounded time for the result.
     pub fn call<'a, T, F>(
         &'a self,
@@ -156,9 +173,7 @@ impl From<Error> for Problem {
             Error::Undecodable(_) => {
                 Self::stalled("DocumentUnreadable", format!("{message}; mend it in MongoDB"))
             }
-            Error::Unreachable(_) | Error::NoAnswer(_) => {
-                Self::waiting("DatabaseUnreachable", message)
-            }
+            Error::Unreachable(_) | Error::NoAnswer(_) => Self::waiting(UNREACHABLE, message),
             Error::LoginRefused(_) => Self::waiting("AuthenticationFailed", message),
             Error::Unauthorized(_) => Self::waiting("Unauthorized", message),
             _ => Self::waiting(
