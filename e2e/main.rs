@@ -11,4 +11,5 @@ mod ownership;
 mod packaging;
 mod rollouts;
 mod security;
+mod stalls;
 pub mod support;

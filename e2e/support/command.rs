@@ -3,7 +3,10 @@
 use std::{ffi::OsStr, process::Stdio};
 
 use serde_json::Value;
-use tokio::{io::AsyncWriteExt, process::Command};
+use tokio::{
+    io::AsyncWriteExt,
+    process::{Child, Command},
+};
 
 #[derive(Debug)]
 pub struct Output {
@@ -60,6 +63,11 @@ impl Cmd {
             stdout: String::from_utf8_lossy(&output.stdout).into_owned(),
             stderr: String::from_utf8_lossy(&output.stderr).into_owned(),
         }
+    }
+
+    /// Starts a program that runs until it is dropped. Its log goes to the test's.
+    pub fn spawn(mut self) -> Child {
+        self.command.stderr(Stdio::inherit()).spawn().unwrap()
     }
 
     /// Asserts that the command succeeds, and returns its standard output.

@@ -1,6 +1,7 @@
 //! What the cluster tests share. Each test has its own namespace, database, sink and operator, so
 //! tests run side by side and may break what they were given.
 
+mod api_proxy;
 mod command;
 mod env;
 mod mongod;
@@ -14,6 +15,7 @@ mod wait;
 
 use std::net::Ipv4Addr;
 
+pub use api_proxy::ApiProxy;
 pub use command::{Cmd, Output};
 pub use env::TestEnv;
 pub use mongod::Mongod;

@@ -56,5 +56,5 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         lease_namespace: args.lease_namespace,
     };
     let shutdown = crate::worker::shutdown_signal();
-    Ok(operator::run(kube::Client::try_default().await?, options, args.listen, shutdown).await?)
+    Ok(operator::run(kube::Config::infer().await?, options, args.listen, shutdown).await?)
 }

@@ -7,7 +7,7 @@ use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
 use super::Failure;
-use super::kubernetes::{client, explain};
+use super::kubernetes::{client, explain, read};
 use super::output::{print, printable};
 use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
 
@@ -87,7 +87,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 
 /// The status, if it describes the latest spec and has answered every abort and retry.
 async fn current(api: &Api<PulseSubscription>, name: &str) -> Result<Option<Status>, Failure> {
-    let resource = api.get(name).await.map_err(explain)?;
+    let resource = read(|| api.get(name)).await?;
     let (asked, observed) = (resource.requests(), resource.is_observed());
     Ok(resource.status.filter(|status| {
         let handled = status.handled.clone().unwrap_or_default();

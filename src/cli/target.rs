@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use super::{
     Failure, database,
-    kubernetes::{client, explain},
+    kubernetes::{client, read},
 };
 use crate::{
     Error,
@@ -125,9 +125,10 @@ impl Args {
         let api: Api<PulseSubscription> =
             if everywhere { Api::all(client) } else { Api::namespaced(client, &cluster.namespace) };
         if let Some(name) = &self.name {
-            return Ok(vec![api.get(name).await.map_err(explain)?]);
+            return Ok(vec![read(|| api.get(name)).await?]);
         }
-        let mut resources = api.list(&ListParams::default()).await.map_err(explain)?.items;
+        let all = ListParams::default();
+        let mut resources = read(|| api.list(&all)).await?.items;
         let allows =
             |wanted: &Option<String>, name: &String| wanted.as_ref().is_none_or(|it| it == name);
         resources.retain(|it| {
@@ -166,7 +167,7 @@ impl Args {
                 cluster.client.clone(),
                 &resource.namespace().unwrap_or_default(),
             );
-            let secret = api.get(&mongodb.uri.name).await.map_err(explain)?;
+            let secret = read(|| api.get(&mongodb.uri.name)).await?;
             let data =
                 secret.data.into_iter().flatten().map(|(key, value)| (key, value.0)).collect();
             let connection =

@@ -1,6 +1,4 @@
-//! Calls to the API server, bounded in number and in time.
-
-use std::time::Duration;
+//! Calls to the API server, bounded in number. The client gives each a deadline.
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::{Patch, PatchParams};
@@ -16,7 +14,6 @@ use crate::crd::PulseSubscription;
 pub const MANAGER: &str = "pulse-operator";
 /// Each call in flight takes a connection, and hundreds of resources may reconcile at once.
 const CALLS_IN_FLIGHT: usize = 16;
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// The API server refuses an Event with a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
 
@@ -65,17 +62,14 @@ impl ApiError {
     }
 }
 
-pub async fn within<T>(
-    limit: Duration,
-    call: impl Future<Output = kube::Result<T>>,
-) -> Result<T, ApiError> {
-    match tokio::time::timeout(limit, call).await {
-        Ok(Ok(answer)) => Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => {
-            Err(ApiError::Refused { code: status.code, message: status.message })
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => {
+                Self::Refused { code: status.code, message: status.message }
+            }
+            other => Self::Unreachable(other.to_string()),
         }
-        Ok(Err(error)) => Err(ApiError::Unreachable(error.to_string())),
-        Err(_) => Err(ApiError::Unreachable(format!("no answer in {} s", limit.as_secs()))),
     }
 }
 
@@ -100,7 +94,7 @@ impl Cluster {
         call: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, ApiError> {
         let _permit = self.calls.acquire().await;
-        within(CALL_TIMEOUT, Box::pin(call)).await
+        Ok(Box::pin(call).await?)
     }
 
     pub async fn get<K: Kind>(&self, namespace: &str, name: &str) -> Result<Option<K>, ApiError> {

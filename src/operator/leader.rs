@@ -10,9 +10,9 @@ use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use super::cluster::{ApiError, within};
+use super::cluster::ApiError;
 
 const LEASE: &str = "pulse-operator";
 /// These three are the defaults of Kubernetes' own controllers.
@@ -55,10 +55,13 @@ impl Election {
 
     /// Renews the Lease, and returns once this process must stop acting.
     pub async fn lose(&mut self) {
+        let mut next_try = self.renewed + RETRY;
         loop {
             let deadline = self.renewed + RENEW_DEADLINE;
             let renewal = async {
-                sleep(RETRY).await;
+                // Counted from the start of a try, so that one that timed out is repeated at once.
+                sleep_until(next_try).await;
+                next_try = Instant::now() + RETRY;
                 self.try_to_hold().await
             };
             match timeout_at(deadline, renewal).await {
@@ -71,17 +74,17 @@ impl Election {
 
     /// Lets a standby take over at once. If this fails, the Lease expires by itself.
     pub async fn resign(&self) -> Result<(), ApiError> {
-        let mut lease = within(CALL_TIMEOUT, self.api.get(LEASE)).await?;
+        let mut lease = promptly(self.api.get(LEASE)).await?;
         let spec = lease.spec.get_or_insert_default();
         if spec.holder_identity.take().as_ref() == Some(&self.identity) {
-            within(CALL_TIMEOUT, self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
+            promptly(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         }
         Ok(())
     }
 
     async fn try_to_hold(&mut self) -> Result<bool, ApiError> {
         let started = Instant::now();
-        let existing = within(CALL_TIMEOUT, self.api.get_opt(LEASE)).await?;
+        let existing = promptly(self.api.get_opt(LEASE)).await?;
         let exists = existing.is_some();
         let metadata = ObjectMeta { name: Some(LEASE.into()), ..ObjectMeta::default() };
         let mut lease = existing.unwrap_or(Lease { metadata, spec: None });
@@ -106,11 +109,16 @@ impl Election {
 
         // The resource version that was read makes this a compare-and-set.
         if exists {
-            within(CALL_TIMEOUT, self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
+            promptly(self.api.replace(LEASE, &PostParams::default(), &lease)).await?;
         } else {
-            within(CALL_TIMEOUT, self.api.create(&PostParams::default(), &lease)).await?;
+            promptly(self.api.create(&PostParams::default(), &lease)).await?;
         }
         self.renewed = started;
         Ok(true)
     }
+}
+
+async fn promptly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+    let late = |_| ApiError::Unreachable(format!("no answer in {} s", CALL_TIMEOUT.as_secs()));
+    Ok(timeout(CALL_TIMEOUT, call).await.map_err(late)??)
 }

@@ -1,4 +1,4 @@
-//! The operator's readiness and metrics. The gauges are read from the cached statuses at each scrape, so a
+//! The operator's health and metrics. The gauges are read from the cached statuses at each scrape, so a
 //! deleted resource leaves no series behind.
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,6 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use super::liveness::Liveness;
 use super::watch::Caches;
 use crate::crd::{PulseSubscription, Status};
 use crate::worker::Probes;
@@ -21,6 +22,7 @@ type Labels = Vec<(&'static str, String)>;
 pub struct Metrics {
     /// The API server has answered. A standby is ready too, or an upgrade would never finish.
     pub ready: AtomicBool,
+    pub liveness: Liveness,
     /// Set once this process leads.
     pub caches: OnceLock<Vec<Caches>>,
     reconciles: Family<Labels, Counter>,
@@ -73,6 +75,7 @@ impl Metrics {
         let durations = Histogram::new(exponential_buckets(0.005, 3.0, 9));
         Self {
             ready: AtomicBool::new(false),
+            liveness: Liveness::default(),
             caches: OnceLock::new(),
             reconciles: Family::default(),
             durations,
@@ -91,6 +94,10 @@ impl Probes for Metrics {
     fn readiness(&self) -> Result<(), String> {
         let ready = self.ready.load(Ordering::Relaxed);
         if ready { Ok(()) } else { Err("the API server has not answered\n".into()) }
+    }
+
+    fn liveness(&self) -> Result<(), String> {
+        self.liveness.check(std::time::Instant::now())
     }
 
     fn metrics(self: Arc<Self>) -> Registry {

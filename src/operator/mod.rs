@@ -2,6 +2,7 @@
 //!
 //! Passes over different resources run side by side, each held back only by its own database.
 
+mod api_client;
 mod apply;
 mod cached;
 mod children;
@@ -9,6 +10,7 @@ mod cluster;
 mod databases;
 mod deletion;
 mod leader;
+mod liveness;
 mod metrics;
 mod objects;
 mod observe;
@@ -28,7 +30,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::future::join_all;
+use futures::future::{join_all, select_all};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::runtime::controller::{self, Action};
 use kube::{Api, Client, ResourceExt};
@@ -37,6 +39,7 @@ use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::worker::{Listen, ListenError, serve_probes};
+pub use api_client::api_client;
 use cluster::{ApiError, Cluster};
 use leader::Election;
 use metrics::Metrics;
@@ -65,6 +68,8 @@ pub struct Options {
 pub enum Error {
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error("cannot use the Kubernetes API: {0}")]
+    Client(#[from] kube::Error),
     #[error(
         "cannot read the namespace kube-system, whose UID names this cluster ({0}); set PULSE_CLUSTER_NAME"
     )]
@@ -93,16 +98,18 @@ struct Context {
 
 /// Serves health and metrics on `listen`, and reconciles whenever this process leads, until `shutdown`.
 pub async fn run(
-    client: Client,
+    config: kube::Config,
     options: Options,
     listen: Listen,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let metrics = Arc::new(Metrics::new());
     let _probes = serve_probes(listen, metrics.clone()).await?;
+    let client = api_client(config.clone())?;
     let cluster_name = cluster_name(&client, &options).await?;
     let namespace = options.lease_namespace.as_deref().unwrap_or(client.default_namespace());
-    let mut election = Election::new(client.clone(), namespace, options.identity.clone());
+    // With a pool of its own, a renewal cannot meet one stalled connection after another.
+    let mut election = Election::new(api_client(config)?, namespace, options.identity.clone());
 
     let lead = async {
         election.win(|| metrics.ready.store(true, Ordering::Relaxed)).await;
@@ -131,8 +138,7 @@ async fn cluster_name(client: &Client, options: &Options) -> Result<String, Erro
         return Ok(name.clone());
     }
     let namespaces = Api::<Namespace>::all(client.clone());
-    let system =
-        cluster::within(Duration::from_secs(30), namespaces.get_metadata("kube-system")).await;
+    let system = namespaces.get_metadata("kube-system").await.map_err(ApiError::from);
     Ok(system.map_err(|error| Error::ClusterName(error.to_string()))?.uid().unwrap_or_default())
 }
 
@@ -143,6 +149,7 @@ async fn control(client: Client, options: Options, cluster_name: String, metrics
             namespaces.iter().map(|namespace| Caches::watch(&client, Some(namespace))).unzip()
         }
     };
+    metrics.liveness.note_progress();
     metrics.caches.get_or_init(|| caches.clone());
     let context = Arc::new(Context {
         cluster: Cluster::new(client, options.identity.clone()),
@@ -160,8 +167,13 @@ async fn control(client: Client, options: Options, cluster_name: String, metrics
         .caches
         .iter()
         .zip(wake_ups)
-        .map(|(caches, wake_ups)| serve(&context, caches, wake_ups));
-    tokio::join!(join_all(controllers), tidy(&context), orphans::end_orphaned_canaries(&context));
+        .map(|(caches, wake_ups)| Box::pin(serve(&context, caches, wake_ups)));
+    // None of these ends by itself. If one does, the process exits and is restarted.
+    tokio::select! {
+        _ = select_all(controllers) => {}
+        () = tidy(&context) => {}
+        () = orphans::end_orphaned_canaries(&context) => {}
+    }
 }
 
 async fn serve(context: &Arc<Context>, caches: &Caches, wake_ups: WakeUps) {
@@ -174,6 +186,9 @@ async fn serve(context: &Arc<Context>, caches: &Caches, wake_ups: WakeUps) {
     let mut outcomes =
         controller::applier(reconcile, retry, context.clone(), store, wake_ups, config).boxed();
     while let Some(outcome) = outcomes.next().await {
+        if matches!(outcome, Ok(_) | Err(controller::Error::ReconcilerFailed(..))) {
+            context.metrics.liveness.note_progress();
+        }
         match outcome {
             Ok(_) | Err(controller::Error::ObjectNotFound(_)) => {}
             Err(controller::Error::ReconcilerFailed(error, _)) if error.is_stale() => {}
@@ -193,6 +208,9 @@ async fn tidy(context: &Context) {
         let deleted = context.memories.lock().extract_if(|uid, _| !uids.contains(uid)).count();
         if deleted > 0 {
             orphans::resource_was_deleted(context);
+        }
+        if context.memories.lock().is_empty() {
+            context.metrics.liveness.note_progress();
         }
         context.upgrades.retain(|name| names.contains(name));
         context.secrets.forget_unused();

@@ -1,15 +1,25 @@
 //! The caches of one watched namespace, or of the whole cluster, and the wake-ups that they give.
 
+use std::time::Duration;
+
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use kube::core::DeserializeGuard;
 use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::utils::Backoff;
 use kube::runtime::{Predicate, WatchStreamExt, predicates, watcher};
 use kube::{Api, Client, ResourceExt};
 
+use super::api_client::API_DEADLINE;
 use super::cluster::Kind;
 use super::objects::{Budget, Deployment, Pod};
 use super::pods::SUBSCRIPTION;
 use crate::crd::PulseSubscription;
+
+/// A quiet watch looks like one whose connection has stalled. So the server is asked to end each
+/// watch before the client's deadline, and the next goes on from the same resource version.
+const WATCH_SECONDS: u32 = API_DEADLINE.as_secs() as u32 - 5;
+/// kube's own pause between tries grows to a minute, which would delay recovery.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// One resource that cannot be read must not end the watch of the others.
 pub type Guarded = DeserializeGuard<PulseSubscription>;
@@ -64,7 +74,8 @@ fn cache<K: Kind>(
         .map_or_else(|| Api::all(client.clone()), |name| Api::namespaced(client.clone(), name));
     let (store, writer) = reflector::store();
     // Small pages keep the peak of memory low.
-    let changes = watcher(api, config.page_size(100)).default_backoff().modify(|object: &mut K| {
+    let config = config.page_size(100).timeout(WATCH_SECONDS);
+    let changes = watcher(api, config).backoff(ShortBackoff::default()).modify(|object: &mut K| {
         object.meta_mut().managed_fields = None;
         object.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
     });
@@ -84,4 +95,21 @@ fn children<K: Kind>(client: &Client, namespace: Option<&str>) -> (Store<K>, Wak
             .try_filter_map(move |child| std::future::ready(Ok(owner(child))))
             .boxed(),
     )
+}
+
+#[derive(Default)]
+struct ShortBackoff(watcher::DefaultBackoff);
+
+impl Iterator for ShortBackoff {
+    type Item = Duration;
+
+    fn next(&mut self) -> Option<Duration> {
+        self.0.next().map(|pause| pause.min(LONGEST_PAUSE))
+    }
+}
+
+impl Backoff for ShortBackoff {
+    fn reset(&mut self) {
+        self.0.reset();
+    }
 }

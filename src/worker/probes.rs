@@ -58,6 +58,11 @@ pub(crate) trait Probes: Send + Sync + 'static {
     /// The error says what the process is waiting for.
     fn readiness(&self) -> Result<(), String>;
 
+    /// Fails only when a restart would help, and never merely because a server is down.
+    fn liveness(&self) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Called for each scrape.
     fn metrics(self: Arc<Self>) -> Registry;
 }
@@ -68,19 +73,20 @@ pub(crate) async fn serve_probes(
     probes: Arc<impl Probes>,
 ) -> Result<AbortOnDropHandle<io::Result<()>>, ListenError> {
     let listener = listen.bind("health and metrics").await?;
-    let scraped = probes.clone();
+    let (scraped, checked) = (probes.clone(), probes.clone());
     let metrics = async move || {
         let mut body = String::new();
         encode(&mut body, &scraped.metrics()).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
         let form = "application/openmetrics-text; version=1.0.0; charset=utf-8";
         Ok::<_, StatusCode>(([(CONTENT_TYPE, form)], body))
     };
-    let ready = async move || {
-        probes.readiness().map(|()| "ok\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why))
-    };
     let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
+        .route("/healthz", get(async move || answer(checked.liveness())))
+        .route("/readyz", get(async move || answer(probes.readiness())))
         .route("/metrics", get(metrics));
     Ok(AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())))
+}
+
+fn answer(check: Result<(), String>) -> Result<&'static str, (StatusCode, String)> {
+    check.map(|()| "ok\n").map_err(|why| (StatusCode::SERVICE_UNAVAILABLE, why))
 }

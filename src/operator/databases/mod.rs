@@ -17,14 +17,10 @@ use tokio::time::{Instant, timeout};
 use self::indexes::IndexWork;
 use super::cached::Cached;
 use super::plan::Problem;
-use crate::store::{self, Connection, Error, Store};
+use crate::store::{self, CALL_DEADLINE, Connection, Error, Store};
 
 /// Each takes a connection, and a fleet's polls need no more.
 const CALLS_IN_FLIGHT: usize = 6;
-/// Above the driver's own wait for a server, whose error says more.
-const CALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// A call that has timed out cannot be cancelled, so those are bounded too.
-const CALLS_UNFINISHED: usize = 64;
 /// Longer than any wait between two passes of a large fleet.
 const UNUSED_AFTER: Duration = Duration::from_secs(120);
 
@@ -42,7 +38,6 @@ pub struct Database {
     store: OnceLock<Store>,
     connecting: Cached<Result<Store, Problem>>,
     in_flight: Semaphore,
-    unfinished: Arc<Semaphore>,
     last_answer: Mutex<Instant>,
     /// For unordered subscriptions, and for ordered ones.
     indexes: [IndexWork; 2],
@@ -64,7 +59,6 @@ impl Databases {
                 store: OnceLock::new(),
                 connecting: Cached::default(),
                 in_flight: Semaphore::new(CALLS_IN_FLIGHT),
-                unfinished: Arc::new(Semaphore::new(CALLS_UNFINISHED)),
                 last_answer: Mutex::new(Instant::now()),
                 indexes: Default::default(),
                 searched_for_orphans: AtomicBool::new(false),
@@ -91,29 +85,28 @@ impl Database {
         &self.connection.collection_prefix
     }
 
-    /// Runs `work` to its end in a task of its own, and waits a bounded time for the result.
+    /// Runs `work` when its turn comes. The store gives each of its calls a deadline.
     pub fn call<'a, T, F>(
         &'a self,
         work: impl FnOnce(Store) -> F + Send + 'a,
     ) -> BoxFuture<'a, Result<T, Problem>>
     where
-        T: Send + 'static,
-        F: Future<Output = store::Result<T>> + Send + 'static,
+        F: Future<Output = store::Result<T>> + Send,
     {
         Box::pin(async move {
             let store = self.store().await?;
             // A long queue is no fault while it moves.
             let mut turn = pin!(self.in_flight.acquire());
             let _turn = loop {
-                match timeout(CALL_TIMEOUT, &mut turn).await {
+                match timeout(CALL_DEADLINE, &mut turn).await {
                     Ok(turn) => break turn,
-                    Err(_) if self.last_answer.lock().elapsed() >= CALL_TIMEOUT => {
-                        return Err(no_answer());
+                    Err(_) if self.last_answer.lock().elapsed() >= CALL_DEADLINE => {
+                        return Err(Error::NoAnswer(CALL_DEADLINE).into());
                     }
                     Err(_) => {}
                 }
             };
-            self.bounded(Box::pin(work(store))).await
+            self.note_answer(Box::pin(work(store)).await)
         })
     }
 
@@ -125,37 +118,18 @@ impl Database {
             if let Some(store) = self.store.get() {
                 return Ok(store.clone());
             }
-            let connection = self.connection.clone();
-            let store =
-                self.bounded(Box::pin(async move { Store::connect(&connection).await })).await?;
+            let store = self.note_answer(Box::pin(Store::connect(&self.connection)).await)?;
             Ok(self.store.get_or_init(|| store).clone())
         };
         self.connecting.get(Duration::from_secs(2), connect).await
     }
 
-    async fn bounded<T: Send + 'static>(
-        &self,
-        work: BoxFuture<'static, store::Result<T>>,
-    ) -> Result<T, Problem> {
-        let slot = self.unfinished.clone().try_acquire_owned().map_err(|_| no_answer())?;
-        let task = tokio::spawn(async move {
-            let _slot = slot;
-            work.await
-        });
-        let Ok(Ok(result)) = timeout(CALL_TIMEOUT, task).await else { return Err(no_answer()) };
-        if !matches!(result, Err(Error::Unreachable(_))) {
+    fn note_answer<T>(&self, result: store::Result<T>) -> Result<T, Problem> {
+        if !matches!(result, Err(Error::Unreachable(_) | Error::NoAnswer(_))) {
             *self.last_answer.lock() = Instant::now();
         }
         result.map_err(Problem::from)
     }
-}
-
-fn no_answer() -> Problem {
-    let message = format!(
-        "MongoDB has not answered in {} s; check the server and the network",
-        CALL_TIMEOUT.as_secs()
-    );
-    Problem::waiting("DatabaseUnreachable", message)
 }
 
 impl From<Error> for Problem {
