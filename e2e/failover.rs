@@ -158,5 +158,6 @@ async fn a_database_that_hangs_delays_no_other_and_gets_few_connections() {
     ]};
     let connections =
         json!(server.admin(open).await)["cursor"]["firstBatch"][0]["n"].as_u64().unwrap();
-    assert!(connections <= 12, "{connections} connections, beyond one pool and its two monitors");
+    // A store that has met a stall keeps its first client beside the one that replaced it.
+    assert!(connections <= 20, "{connections} connections, beyond two pools and their monitors");
 }
