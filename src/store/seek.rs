@@ -4,7 +4,7 @@
 //! out in place of discovering: a worker, or with none the command. So nothing races it, and any
 //! leader finishes one that was interrupted.
 
-use bson::{DateTime, Document, doc};
+use bson::{DateTime, Document, RawDocument, doc};
 
 use super::{
     DeliveryStatus::{self, Pending, Processing},
@@ -16,7 +16,7 @@ use super::{
     query::{PositionFields, by_key, collect, merged},
     subscriptions::{CURSOR, INHERITED, SETTLED},
 };
-use crate::model::{EventId, LockToken, Position, SubscriptionKey};
+use crate::model::{EventId, LockToken, MAX_BATCH_SIZE, Position, SubscriptionKey};
 
 const TARGET: PositionFields = PositionFields("sequence", "eventId");
 const DELETE_BATCH: i64 = 2000;
@@ -235,8 +235,13 @@ impl Store {
         mut target: Position,
     ) -> Result<Position> {
         while !target.is_start() {
-            let firsts = self.first_members_after(key, &target).await?;
-            let events = self.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
+            let firsts = self.members_after(key, &target, 1000, 1).await?;
+            let mut events = self.load_event_times(&firsts.iter().collect::<Vec<_>>()).await?;
+            if events.len() < firsts.len() {
+                // A first event has expired, but others of its batch may still be owed.
+                let members = self.members_after(key, &target, 10, MAX_BATCH_SIZE).await?;
+                events.extend(self.load_event_times(&members.iter().collect::<Vec<_>>()).await?);
+            }
             let first = events.into_iter().map(|it| it.position).min();
             match first.map(|first| Position { event_id: "".into(), ..first }) {
                 Some(before) if before < target => target = before,
@@ -246,11 +251,14 @@ impl Store {
         Ok(target)
     }
 
-    /// The first events of the earliest batches after a position. Uses the status index.
-    async fn first_members_after(
+    /// The first `members` events of each batch among the earliest `deliveries` after a position.
+    /// Uses the status index.
+    async fn members_after(
         &self,
         key: &SubscriptionKey,
         after: &Position,
+        deliveries: i64,
+        members: u32,
     ) -> Result<Vec<EventId>> {
         let all = merged(by_key(key), doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}});
         let find = self
@@ -258,9 +266,12 @@ impl Store {
             .find(merged(all, DELIVERY_POSITION.between(after, None)))
             .hint(DELIVERIES_BY_STATUS.hint())
             .sort(DELIVERY_POSITION.ascending())
-            .projection(doc! {"eventId": 1, "eventIds": {"$slice": 1}})
-            .limit(1000);
-        collect(find.await?, |it| Some(it.get_array("eventIds").ok()?.get_str(0).ok()?.into()))
-            .await
+            .projection(doc! {"eventId": 1, "eventIds": {"$slice": members}})
+            .limit(deliveries);
+        let ids = |batch: &RawDocument| {
+            let ids = batch.get_array("eventIds").ok()?.into_iter();
+            Some(ids.filter_map(|id| Some(id.ok()?.as_str()?.into())).collect::<Vec<EventId>>())
+        };
+        Ok(collect(find.await?, ids).await?.concat())
     }
 }

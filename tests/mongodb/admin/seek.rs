@@ -205,3 +205,14 @@ async fn a_replay_keeps_all_of_an_owed_batch_that_was_made_after_it_was_planned(
     assert_eq!(db.backlog().await.total(), 10);
     drain(&db, quick()).await.assert_once_each(0..10);
 }
+
+#[tokio::test]
+async fn a_replay_keeps_the_rest_of_an_owed_batch_whose_first_event_has_expired() {
+    let db = ten_minutes().await;
+    db.discover_only(super::batched(quick(), 4), &"e9".into()).await;
+    db.collection("events").delete_one(doc! {"_id": "e4"}).await.unwrap();
+    assert_eq!(seek(&db, MINUTE_6).await, (5, 0));
+    let mut delivered = drain(&db, super::batched(quick(), 4)).await.numbers();
+    delivered.sort();
+    assert_eq!(delivered, [0, 1, 2, 3, 5, 6, 7, 8, 9]);
+}
