@@ -442,6 +442,37 @@ spec:
                     format: int64
                     minimum: 0
                     type: integer
+                  expired:
+                    description: >-
+                      Events that expired while they were owed. Present for 24 hours after the last
+                      such loss.
+                    properties:
+                      events:
+                        description: How many are known to be lost.
+                        format: int64
+                        minimum: 0
+                        type: integer
+                      from:
+                        description: The start of the period in which they were published.
+                        format: date-time
+                        type: string
+                      maybeMore:
+                        description: Others may have expired without being counted.
+                        type: boolean
+                      message:
+                        description: The same, in a sentence.
+                        type: string
+                      until:
+                        description: Its end.
+                        format: date-time
+                        type: string
+                    required:
+                    - events
+                    - from
+                    - maybeMore
+                    - message
+                    - until
+                    type: object
                   inFlight:
                     description: Events that a worker has claimed.
                     format: int64

@@ -8,6 +8,8 @@ tests:
       - {series: 'pulse_subscription_backlog_problem{subscription="behind", reason="Lagging"}', values: 1x3 stale}
       - {series: 'pulse_subscription_backlog_problem{subscription="behind", reason="SinkUnavailable"}', values: _x4 1x6 stale}
       - {series: 'pulse_subscription_backlog_problem{subscription="blip", reason="Lagging"}', values: _x5 1x2 stale}
+      - {series: 'pulse_subscription_backlog_problem{subscription="lost", reason="EventsExpired"}', values: 1x10 stale}
+      - {series: 'pulse_subscription_recent_loss{subscription="lost"}', values: 0x2 1x8 0x48}
       - {series: 'pulse_subscription_condition{subscription="stalled", type="Stalled"}', values: 1x35 0x25}
       - {series: 'pulse_subscription_condition{subscription="stalled", type="Ready"}', values: 0x35 1x25}
       - {series: 'pulse_subscription_condition{subscription="waiting", type="Stalled"}', values: 0x60}
@@ -27,6 +29,7 @@ tests:
       - expr: *firing
         eval_time: 7m
         exp_samples:
+          - {labels: '{alertname="PulseEventsExpired", subscription="lost"}', value: 1}
           - {labels: '{alertname="PulseBacklogUnhealthy", subscription="behind"}', value: 1}
           - {labels: '{alertname="PulseSubscriptionStalled", subscription="stalled"}', value: 1}
           - {labels: '{alertname="PulseDeadLetters", topic="at-start"}', value: 1}

@@ -3,6 +3,7 @@
 mod bad_input;
 mod canaries;
 mod chart;
+mod expiry;
 mod failover;
 mod gitops;
 mod incident;

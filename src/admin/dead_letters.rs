@@ -1,7 +1,5 @@
 //! Replaying or dropping the events that were given up on.
 
-use std::collections::HashSet;
-
 use serde::Serialize;
 
 use super::DeadLetterFilter;
@@ -19,7 +17,7 @@ const MOST_NAMED: usize = 1000;
 #[serde(rename_all = "camelCase")]
 pub struct Retried {
     pub retried: u64,
-    /// Gone from the events collection, so they cannot be delivered.
+    /// Gone from the events collection before they were copied, so they cannot be delivered.
     pub expired: u64,
     pub expired_event_ids: Vec<EventId>,
 }
@@ -42,7 +40,8 @@ impl<'a> DeadLetters<'a> {
         let mut holders = Vec::new();
         for id in ids {
             let event_id = id.as_str().into();
-            let position = store.event(&event_id).await?.and_then(|(_, position)| position);
+            let position =
+                store.event_or_copy(key, &event_id).await?.and_then(|(_, position)| position);
             let holder = match store.delivery_named(key, id).await? {
                 None => store.delivery_holding(key, &event_id, position.as_ref()).await?,
                 named => named,
@@ -60,7 +59,7 @@ impl<'a> DeadLetters<'a> {
         self.store.count_dead_letters(&self.subscription.key, filter).await
     }
 
-    /// Queues them again with all their retries. One whose events have all expired stays a dead
+    /// Queues them again with all their retries. One whose events are all gone stays a dead
     /// letter. `progress` is told how many more events are dealt with.
     pub async fn retry(
         &self,
@@ -77,8 +76,7 @@ impl<'a> DeadLetters<'a> {
             if ids.is_empty() {
                 return Ok(report);
             }
-            let events = self.store.load_event_times(&ids).await?;
-            let stored: HashSet<_> = events.iter().map(|it| &it.position.event_id).collect();
+            let stored = self.store.replayable(key, &ids).await?;
             if !dry_run {
                 let alive =
                     round.iter().filter(|it| it.event_ids.iter().any(|id| stored.contains(id)));

@@ -6,6 +6,7 @@ mod dead_letters;
 mod doctor;
 mod history;
 mod migration;
+mod restore;
 mod seek;
 mod status;
 mod story;
@@ -14,11 +15,12 @@ pub use dead_letters::{DeadLetters, Retried};
 pub use doctor::{Finding, Severity, diagnose};
 pub use history::History;
 pub use migration::MigrationPlan;
+pub use restore::Resume;
 pub use seek::{SeekPlan, SeekTarget};
-pub use status::{BacklogFigures, LastError, State, SubscriptionStatus, Worker};
+pub use status::{BacklogFigures, Expired, LastError, State, SubscriptionStatus, Worker};
 pub use story::{Fate, GroupFate, ShownEvent, Story};
 
 pub use crate::store::{
     AttemptError, AttemptRecord, AttemptStatus, Converted, DeadLetter, DeadLetterFilter,
-    HistoryPage, HistoryQuery, LockState,
+    HistoryPage, HistoryQuery, LockState, RestoreProblem,
 };

@@ -5,9 +5,10 @@ use std::time::Duration;
 use bson::DateTime;
 use serde::Serialize;
 
+use super::restore::arguments_for;
 use crate::{
     Result,
-    model::SubscriptionKey,
+    model::{ExpiredEvents, SubscriptionKey},
     store::{BACKLOG_COUNT_LIMIT, Store, Subscription, WorkerReport, as_rfc3339},
 };
 
@@ -15,12 +16,16 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum State {
     MigrationRequired,
+    /// After a restore, new events land behind the cursor and are not delivered.
+    ClockBehind,
     Seeking,
     Paused,
     SinkUnavailable,
     KeyBlocked,
     /// No worker of ours and no Node consumer was seen.
     Unserved,
+    /// Owed events have expired in the last 24 hours.
+    EventsExpired,
     Running,
 }
 
@@ -41,6 +46,30 @@ pub struct SubscriptionStatus {
     /// `Canary`, or `Rolling` while workers of two revisions run.
     pub rollout: Option<String>,
     pub last_error: Option<LastError>,
+    /// The latest loss of events, however old.
+    pub expired: Option<Expired>,
+    /// What a person must know that the figures do not show, in sentences.
+    pub warnings: Vec<String>,
+}
+
+/// [`ExpiredEvents`], with times that people can read.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Expired {
+    pub events: u64,
+    pub maybe_more: bool,
+    #[serde(serialize_with = "as_rfc3339")]
+    pub from: DateTime,
+    #[serde(serialize_with = "as_rfc3339")]
+    pub until: DateTime,
+    #[serde(serialize_with = "as_rfc3339")]
+    pub noticed_at: DateTime,
+}
+
+impl From<ExpiredEvents> for Expired {
+    fn from(ExpiredEvents { events, maybe_more, from, until, noticed_at }: ExpiredEvents) -> Self {
+        Self { events, maybe_more, from, until, noticed_at }
+    }
 }
 
 /// All count events.
@@ -93,8 +122,16 @@ impl SubscriptionStatus {
         let node_consumer_active = store.node_consumer_active(subscription).await?;
         let (now, stable) = (store.now(), || reports.iter().filter(|it| !it.canary));
         let outage = stable().find_map(|it| it.outage.as_ref());
+        let expired = store.expired_events(subscription).await?;
+        let recent_loss = expired.as_ref().filter(|it| it.is_recent(now));
+        let restore = store.restore_problem(subscription).await?;
+        let restore_warning =
+            restore.map(|it| format!("{}. {}", it.cause(), it.fix(&arguments_for(key))));
+        let warnings =
+            restore_warning.into_iter().chain(recent_loss.map(ToString::to_string)).collect();
         let states = [
             (State::MigrationRequired, store.needs_migration(subscription).await?),
+            (State::ClockBehind, restore.is_some()),
             (State::Seeking, subscription.seek().is_some()),
             (
                 State::Paused,
@@ -103,6 +140,7 @@ impl SubscriptionStatus {
             (State::SinkUnavailable, outage.is_some()),
             (State::KeyBlocked, stable().any(|it| it.key_blocked)),
             (State::Unserved, reports.is_empty() && !lease.is_held(now) && !node_consumer_active),
+            (State::EventsExpired, recent_loss.is_some()),
         ];
         let age = |time| now.saturating_duration_since(time).as_secs();
         let reported = |message: &String| LastError { message: message.clone(), age_seconds: None };
@@ -141,6 +179,8 @@ impl SubscriptionStatus {
                 .map(|it| reported(&it.cause))
                 .or(stored)
                 .or_else(|| reports.iter().find_map(|it| it.last_error.as_ref()).map(reported)),
+            expired: expired.map(Into::into),
+            warnings,
             workers: reports.into_iter().map(Worker::from).collect(),
         })
     }

@@ -35,7 +35,7 @@ pub struct GroupFate {
 
 #[derive(Debug, Serialize)]
 pub struct Story {
-    /// `None` once it has expired.
+    /// `None` once it has expired, unless a dead letter has a copy.
     pub event: Option<ShownEvent>,
     pub groups: Vec<GroupFate>,
 }
@@ -69,7 +69,15 @@ impl Serialize for ShownEvent {
 impl Story {
     /// For every group, or the one named.
     pub async fn read(store: &Store, id: &EventId, group: Option<&str>) -> Result<Self> {
-        let event = store.event(id).await?;
+        let mut event = store.event(id).await?;
+        if event.is_none() {
+            for (key, _) in store.find_subscriptions(group, None).await? {
+                event = store.event_or_copy(&key, id).await?;
+                if event.is_some() {
+                    break;
+                }
+            }
+        }
         let topic = event.as_ref().map(|(event, _)| event.topic.as_str());
         let position = event.as_ref().and_then(|(_, position)| position.as_ref());
         let mut groups = Vec::new();

@@ -31,7 +31,7 @@ enum Command {
   pulse dead-letters retry billing-orders --all --dry-run
   pulse dead-letters retry billing-orders --error 'HttpStatus: 422' --since 2h --yes
 
-One whose event has expired is reported, and stays a dead letter. A batch is retried whole.")]
+One whose event expired before it was copied is reported, and stays a dead letter. A batch is retried whole.")]
     Retry(Change),
     /// Drop dead letters for this group. Their events stay for the others
     #[command(after_help = "Examples:
@@ -181,13 +181,16 @@ impl Show {
         let letter = letter.ok_or("it has just been retried or discarded")?;
         let query = HistoryQuery {
             consumer_group: Some(letter.key.consumer_group.clone()),
+            topic: Some(letter.key.topic.clone()),
             event_id: Some(letter.event_id.clone()),
             ..Default::default()
         };
         let attempts = store.history(&query).await?.records;
         let mut events = Vec::new();
         for id in &letter.event_ids {
-            events.push(store.event(id).await?.map(|(event, _)| ShownEvent(event)));
+            events.push(
+                store.event_or_copy(&letter.key, id).await?.map(|(event, _)| ShownEvent(event)),
+            );
         }
         self.output.print(
             &json!({"deadLetter": letter, "attempts": attempts, "events": events}),

@@ -15,6 +15,7 @@ mod migrate;
 mod operator;
 mod output;
 mod publish;
+mod resume_after_restore;
 mod rollout;
 mod seek;
 mod status;
@@ -51,6 +52,7 @@ enum Command {
     History(history::Args),
     DeadLetters(dead_letters::Args),
     Seek(seek::Args),
+    ResumeAfterRestore(resume_after_restore::Args),
     Import(import::Args),
     Doctor(doctor::Args),
     Migrate(migrate::Args),
@@ -74,6 +76,7 @@ impl Command {
             Self::History(args) => args.run().await,
             Self::DeadLetters(args) => args.run().await,
             Self::Seek(args) => args.run().await,
+            Self::ResumeAfterRestore(args) => args.run().await,
             Self::Import(args) => args.run().await,
             Self::Doctor(args) => args.run().await,
             Self::Migrate(args) => args.run().await,

@@ -95,6 +95,24 @@ pub struct BacklogStatus {
     pub oldest_event_time: Option<Time>,
     /// Counting stopped at a limit, so the figures are lower bounds.
     pub approximate: bool,
+    /// Events that expired while they were owed. Present for 24 hours after the last such loss.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expired: Option<ExpiredStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ExpiredStatus {
+    /// How many are known to be lost.
+    pub events: u64,
+    /// Others may have expired without being counted.
+    pub maybe_more: bool,
+    /// The start of the period in which they were published.
+    pub from: Time,
+    /// Its end.
+    pub until: Time,
+    /// The same, in a sentence.
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

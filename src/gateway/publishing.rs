@@ -113,7 +113,7 @@ async fn store(backend: &Backend, events: Vec<EventDocument>) -> Result<Receipt,
         return Err(reused(index));
     }
     let (results, mut repeated) = (backend.publisher.publish(events).await, 0);
-    for (index, result) in results.map_err(unavailable)?.into_iter().enumerate() {
+    for (index, result) in results.map_err(not_written)?.into_iter().enumerate() {
         match result {
             Ok(new) => repeated += usize::from(!new),
             Err(Error::EventIdReused(_)) => return Err(reused(index)),
@@ -121,6 +121,15 @@ async fn store(backend: &Backend, events: Vec<EventDocument>) -> Result<Receipt,
         }
     }
     Ok(Receipt { ids, repeated })
+}
+
+/// A client should not send again what this server will always refuse.
+fn not_written(error: Error) -> Refusal {
+    if !matches!(error, Error::NoStamps) {
+        return unavailable(error);
+    }
+    tracing::error!(%error, "events are refused");
+    Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error)
 }
 
 /// The cause names MongoDB's hosts, so it goes to the log alone.

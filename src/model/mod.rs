@@ -1,6 +1,7 @@
 //! Pulse's vocabulary and rules, with no I/O.
 
 mod event;
+mod expiry;
 mod ids;
 pub mod json;
 pub mod limits;
@@ -19,6 +20,8 @@ pub(crate) use event::check_headers;
 pub use event::{
     DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent, is_near_expiry,
 };
+pub use expiry::{ExpiredEvents, LOSS_IS_RECENT_FOR};
+pub(crate) use expiry::{ExpiryCheck, ExpiryReading, Lifetime};
 pub(crate) use ids::new_uuid;
 pub use ids::{EventId, LockToken, MAX_NAME_BYTES, SubscriptionKey, WorkerId, check_name};
 pub use limits::MAX_BATCH_SIZE;

@@ -36,7 +36,7 @@ fn one(value: Option<u64>) -> Vec<(Labels, i64)> {
     Vec::from_iter(value.map(|value| (Vec::new(), value as i64)))
 }
 
-const SERIES: [Series; 8] = [
+const SERIES: [Series; 10] = [
     ("backlog_events", "Events that are still owed", |status| {
         one(status.backlog.as_ref().map(|it| it.total))
     }),
@@ -54,6 +54,12 @@ const SERIES: [Series; 8] = [
     }),
     ("dead_letters", "Events that were given up on", |status| {
         one(status.backlog.as_ref().map(|it| it.dead_letters))
+    }),
+    ("recent_loss", "1 for 24 hours after owed events have expired, or may have", |status| {
+        one(status.backlog.as_ref().map(|it| it.expired.is_some().into()))
+    }),
+    ("expired_events", "How many events that loss is known to have cost, or 0", |status| {
+        one(status.backlog.as_ref().map(|it| it.expired.as_ref().map_or(0, |it| it.events)))
     }),
     ("config_version", "The stored version", |status| one(status.config_version)),
     ("ready_workers", "Ready worker pods", |status| one(Some(status.ready_replicas.into()))),

@@ -1,4 +1,5 @@
-//! Gathers what the planner needs from MongoDB and from the caches. It changes nothing.
+//! Gathers what the planner needs from MongoDB and from the caches. It changes nothing but the
+//! records that guard against the expiry of events.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -4,8 +4,11 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::plan;
-use crate::crd::{BacklogStatus, PositionStatus, Tally};
-use crate::store::{self, BACKLOG_COUNT_LIMIT, Store, Subscription, WorkerReport};
+use crate::crd::{BacklogStatus, ExpiredStatus, PositionStatus, Tally};
+use crate::model::ExpiredEvents;
+use crate::store::{
+    self, BACKLOG_COUNT_LIMIT, EXPIRY_CHECK_INTERVAL, Store, Subscription, WorkerReport,
+};
 
 /// Where to resume if the document is lost. From the settled mark no late event is missed, and the
 /// deliveries above it, which are never cleaned up, prevent repeats. The cursor serves where Node has
@@ -21,10 +24,34 @@ pub fn position(stored: &Subscription) -> PositionStatus {
         .into()
 }
 
+/// Events also expire while no worker runs, so the operator does the leader's work against that too.
+/// Returns the loss on record. If a write fails, the backlog must still be counted.
+async fn guard_against_expiry(store: &Store, stored: &Subscription) -> Option<ExpiredEvents> {
+    let guard = async {
+        let expired = store.check_expiry(stored, EXPIRY_CHECK_INTERVAL).await?;
+        if !(stored.lease.ours && stored.lease.is_held(store.now())) {
+            store.copy_events_of_dead_letters(&stored.key).await?;
+        }
+        Ok::<_, store::Error>(expired)
+    };
+    guard.await.unwrap_or_else(|error| {
+        tracing::warn!(subscription = %stored.key, %error, "checking for expired events failed");
+        stored.expired_events()
+    })
+}
+
 pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Backlog> {
     let backlog = store.backlog(&stored, BACKLOG_COUNT_LIMIT).await?;
     let seconds =
         |time: bson::DateTime| Timestamp::from_second(time.timestamp_millis().max(0) / 1000).ok();
+    let expired = guard_against_expiry(&store, &stored).await;
+    let expired = expired.filter(|it| it.is_recent(store.now())).map(|expired| ExpiredStatus {
+        events: expired.events,
+        maybe_more: expired.maybe_more,
+        from: Time(seconds(expired.from).unwrap_or_default()),
+        until: Time(seconds(expired.until).unwrap_or_default()),
+        message: expired.to_string(),
+    });
     Ok(plan::Backlog {
         counts: BacklogStatus {
             total: backlog.total(),
@@ -35,9 +62,11 @@ pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Ba
             dead_letters: backlog.dead_letters,
             oldest_event_time: backlog.oldest_event_time.and_then(seconds).map(Time),
             approximate: backlog.approximate,
+            expired,
         },
         oldest_expires: backlog.oldest_event_expiry.and_then(seconds),
         position: position(&stored),
+        restore_problem: store.restore_problem(&stored).await?,
         node_consumer_active: store.node_consumer_active(&stored).await?,
     })
 }

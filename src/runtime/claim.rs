@@ -159,7 +159,7 @@ pub(super) async fn claim_pending(
         fits
     });
     candidates = &candidates[..1 + fitting.count()];
-    let loaded = shared.store.load_events(&ids, candidates.len() == 1).await?;
+    let loaded = shared.store.load_events(&shared.key, &ids, candidates.len() == 1).await?;
     size.observe(&loaded.events);
     let mut events = by_id(loaded.events);
     let mut whole: Vec<_> = candidates
@@ -168,7 +168,7 @@ pub(super) async fn claim_pending(
         .collect();
     if whole.is_empty() {
         let ids: Vec<_> = first.event_ids().iter().collect();
-        events = by_id(shared.store.load_events(&ids, true).await?.events);
+        events = by_id(shared.store.load_events(&shared.key, &ids, true).await?.events);
         whole.push(first);
     }
 

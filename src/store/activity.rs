@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use bson::{Bson, Document, doc};
 
 use super::collection::Cursor;
-use super::indexes::PROCESSING_BY_DEADLINE;
+use super::indexes::DELIVERIES_BY_STATUS;
 use super::query::{admin, by_key, count_in, merged};
 use super::{CALL_DEADLINE, DeliveryStatus, Result, Store};
 use crate::model::SubscriptionKey;
@@ -65,12 +65,12 @@ impl Store {
         Ok(span.map_or(0, |(newest, oldest)| newest.saturating_duration_since(**oldest).as_secs()))
     }
 
-    /// Whether any worker holds a lock that has not expired. Uses the index of processing deliveries.
+    /// Whether any worker holds a lock that has not expired. Uses the status index.
     pub async fn has_live_lock(&self, key: &SubscriptionKey) -> Result<bool> {
         let live = merged(
             by_key(key),
             doc! {"status": DeliveryStatus::Processing, "lockedUntil": {"$gt": self.now()}},
         );
-        Ok(self.count(&self.deliveries, live, PROCESSING_BY_DEADLINE, 1).await? > 0)
+        Ok(self.count(&self.deliveries, live, DELIVERIES_BY_STATUS, 1).await? > 0)
     }
 }

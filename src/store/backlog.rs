@@ -9,6 +9,7 @@ use super::{
     Result, Store, Subscription,
     indexes::{DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
     query::{by_key, collect, count_in, merged},
+    take_over::real_deliveries,
 };
 use crate::model::{Position, SubscriptionKey, WorkerId};
 
@@ -174,7 +175,7 @@ impl Store {
         let statuses = doc! {"status": {"$in": [Processing, DeliveryStatus::Success]}};
         let find = self
             .deliveries
-            .find(merged(by_key(&subscription.key), statuses))
+            .find(merged(by_key(&subscription.key), merged(statuses, real_deliveries())))
             .hint(DELIVERIES_BY_STATUS.hint())
             .sort(doc! {"eventSequence": -1})
             .projection(doc! {"lockOwner": 1, "updatedAt": 1, "attempts": {"$slice": -1}})

@@ -12,10 +12,7 @@ use super::{
     DeliveryStatus::{Pending, Processing},
     OpenDelivery, Result, Store,
     deliveries::{DELIVERY_POSITION, by_events, event_id_of},
-    indexes::{
-        DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME,
-        PROCESSING_BY_DEADLINE,
-    },
+    indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME},
     query::{Keys, by_key, collect, field, merged, node_number, statement},
 };
 use crate::model::{EventId, HeadKey, LockToken, SubscriptionKey, WorkerId};
@@ -156,13 +153,13 @@ impl Store {
         self.find_open(key, doc! {"status": {"$in": [Pending, Processing]}}, order, limit).await
     }
 
-    /// The locks that expire first. Uses the index of processing deliveries.
+    /// The locks that expire first. Uses the status index, and sorts this subscription's locks.
     pub(crate) async fn find_earliest_locks(
         &self,
         key: &SubscriptionKey,
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
-        let order = (PROCESSING_BY_DEADLINE, doc! {"lockedUntil": 1});
+        let order = (DELIVERIES_BY_STATUS, doc! {"lockedUntil": 1});
         self.find_open(key, doc! {"status": Processing}, order, limit).await
     }
 

@@ -8,7 +8,7 @@ use super::{
     DeliveryStatus::{DeadLetter, Success},
     Result, Store,
     deliveries::DELIVERY_POSITION,
-    indexes::{BY_EXPIRY, DELIVERIES_BY_STATUS},
+    indexes::{DEAD_LETTERS_BY_UPKEEP, DELIVERIES_BY_STATUS},
     outcomes::EXPIRY_HELD,
     query::{by_key, collect, merged, statement},
 };
@@ -48,7 +48,8 @@ impl Store {
         Ok(last)
     }
 
-    /// Starts the retention of dead letters that the mark has passed. Uses the TTL index.
+    /// Starts the retention of dead letters that the mark has passed. The copies of their events are
+    /// then given the new expiry by the next round of copying.
     pub(crate) async fn release_held_expiries(
         &self,
         key: &SubscriptionKey,
@@ -56,13 +57,15 @@ impl Store {
         retention: Duration,
     ) -> Result<()> {
         let held = doc! {
+            "eventsCopied": {"$in": [null, true]},
             "expiresAt": EXPIRY_HELD,
             "status": DeadLetter,
             "eventSequence": {"$not": {"$gt": settled.sequence}},
         };
         let retention = i64::try_from(retention.as_millis()).unwrap_or(i64::MAX);
-        let update = vec![doc! {"$set": {"expiresAt": {"$add": ["$endedAt", retention]}}}];
-        let release = statement(merged(by_key(key), held), update, BY_EXPIRY);
+        let expiry = doc! {"$add": ["$endedAt", retention]};
+        let update = vec![doc! {"$set": {"expiresAt": expiry, "eventsCopied": "$$REMOVE"}}];
+        let release = statement(merged(by_key(key), held), update, DEAD_LETTERS_BY_UPKEEP);
         self.update_deliveries(vec![release]).await.map(drop)
     }
 }

@@ -99,7 +99,7 @@ macro_rules! find_options {
 
 find_options!(
     hint: Hint, sort: Document, projection: Document, limit: i64, skip: u64, batch_size: u32,
-    read_concern: ReadConcern
+    read_concern: ReadConcern, show_record_id: bool
 );
 
 impl IntoFuture for Find {

@@ -223,6 +223,7 @@ impl Store {
             deliveries: collection("deliveries"),
             workers: collection("workers"),
             stream_link: Default::default(),
+            server_stamps: Default::default(),
             cleanup_turn: Default::default(),
             supports_transactions: hello.contains_key("setName")
                 || hello.get_str("msg").is_ok_and(|role| role == "isdbgrid"),

@@ -36,7 +36,7 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
-    fn decode(key: &SubscriptionKey, document: &RawDocument) -> Option<Self> {
+    pub(super) fn decode(key: &SubscriptionKey, document: &RawDocument) -> Option<Self> {
         let event_id = event_id_of(document)?;
         let members = document.get_array("eventIds").into_iter().flatten();
         let mut event_ids: Vec<_> =
@@ -109,7 +109,10 @@ impl DeadLetterScan {
     }
 }
 
-fn still_dead<'a>(key: &SubscriptionKey, ids: impl IntoIterator<Item = &'a EventId>) -> Document {
+pub(super) fn still_dead<'a>(
+    key: &SubscriptionKey,
+    ids: impl IntoIterator<Item = &'a EventId>,
+) -> Document {
     merged(by_events(key, ids), doc! {"status": DeliveryStatus::DeadLetter})
 }
 
@@ -176,6 +179,7 @@ impl Store {
         key: &SubscriptionKey,
         letters: &[&DeadLetter],
     ) -> Result<()> {
+        self.keep_copies_for_replay(key, letters).await?;
         let now = self.now();
         let statements = letters.iter().map(|letter| {
             let queued = doc! {
@@ -185,6 +189,7 @@ impl Store {
             let ended = doc! {
                 "finalAttempt": "", "endedAt": "", "error": "", "expiresAt": "",
                 "expiredEventCount": "", "headKey": "", "suspectSince": "", "canaryToken": "",
+                "eventsCopied": "",
             };
             let update = doc! {"$set": queued, "$unset": ended};
             statement(still_dead(key, [&letter.event_id]), update, DELIVERIES_BY_EVENT)
@@ -200,6 +205,7 @@ impl Store {
         subscription: &Subscription,
         letters: &[DeadLetter],
     ) -> Result<()> {
+        self.delete_copies(&subscription.key, letters.iter().flat_map(|it| &it.event_ids)).await?;
         let dead = still_dead(&subscription.key, letters.iter().map(|it| &it.event_id));
         let settled = DELIVERY_POSITION.between(&Position::start(), Some(&subscription.settled));
         self.deliveries.delete_many(merged(dead.clone(), settled), DELIVERIES_BY_EVENT).await?;

@@ -231,7 +231,9 @@ impl Store {
         for (id, sequence) in collect(own.await?, read).await? {
             let earlier = sequence.filter(|sequence| Some(sequence) < stamps.get(&id));
             match earlier {
-                Some(sequence) if self.delete_ended(key, &id, sequence).await? => {}
+                Some(sequence) if self.delete_ended(key, &id, sequence).await? => {
+                    self.delete_copies(key, [&id]).await?;
+                }
                 _ => drop(missing.remove(&id)),
             }
         }
@@ -239,7 +241,13 @@ impl Store {
             return Ok(missing);
         };
         // A batch is filed under its last event, so it lies at or after each of its members.
-        let later = doc! {"eventIds": {"$exists": true}, "eventSequence": {"$gte": first.sequence}};
+        // One that is presumed done holds the events of a single second.
+        let last_second = events.last().unwrap_or(first).sequence.time;
+        let last = Timestamp { time: last_second, increment: u32::MAX };
+        let later = doc! {
+            "eventIds": {"$exists": true}, "eventSequence": {"$gte": first.sequence},
+            "$nor": [{"presumedDone": true, "eventSequence": {"$gt": last}}],
+        };
         let mut batches = self
             .deliveries
             .find(merged(by_key(key), later))

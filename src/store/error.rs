@@ -45,6 +45,10 @@ pub enum Error {
         "batches need transactions, which a standalone MongoDB lacks; use a replica set, or remove batchSize"
     )]
     BatchesNeedTransactions,
+    #[error(
+        "this server does not stamp an event's sequence, so events would never be delivered; use MongoDB itself, and not a compatible server such as FerretDB"
+    )]
+    NoStamps,
     #[error("{0} may still be on the format of Node Pulse 4.5.9 to 4.5.13; run `pulse migrate`")]
     MigrationRequired(SubscriptionKey),
     #[error(

@@ -1,7 +1,7 @@
 //! Reading events. Reads by position see only what a majority has, so nothing is delivered that a
 //! failover could take back.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use bson::{Bson, DateTime, Document, RawBson, RawBsonRef, RawDocument, doc, oid::ObjectId};
 use mongodb::options::ReadConcern;
@@ -12,7 +12,7 @@ use super::{
     indexes::{BY_ID, EVENTS_BY_POSITION},
     query::{PositionFields, collect, count_in, event_id, field, merged, text},
 };
-use crate::model::{Event, EventId, HeadKey, OrderingKey, Position, json::Plain};
+use crate::model::{Event, EventId, HeadKey, OrderingKey, Position, SubscriptionKey, json::Plain};
 
 pub(super) const EVENT_POSITION: PositionFields = PositionFields("sequence", "_id");
 
@@ -75,6 +75,31 @@ fn decode_event(
     Ok(event)
 }
 
+fn shown(document: &RawDocument) -> (Event, Option<Position>) {
+    let StoredEvent { position, created_at, event, .. } = StoredEvent::decode(document);
+    let printable = event.and_then(|event| {
+        let written = serde_json::to_writer(std::io::sink(), &Plain(event.payload(None)));
+        written.map(|()| event).map_err(|error| error.to_string())
+    });
+    let event = printable.unwrap_or_else(|cause| Event {
+        topic: document.get_str("topic").unwrap_or_default().into(),
+        data: format!("(it cannot be read: {cause})").into(),
+        ..blank_event(position.event_id.clone(), created_at)
+    });
+    (event, Some(position).filter(|position| !position.is_start()))
+}
+
+fn without_data() -> Document {
+    doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1}
+}
+
+/// A driver gives an ObjectId to an event inserted without an id. We know it by its hex.
+pub(super) fn with_ids(ids: &[&EventId]) -> Document {
+    let objects = ids.iter().filter_map(|id| ObjectId::parse_str(id.as_str()).ok());
+    let stored = ids.iter().map(|id| id.as_str().into()).chain(objects.map(Bson::from));
+    doc! {"_id": {"$in": stored.collect::<Bson>()}}
+}
+
 pub(crate) struct Loaded {
     pub events: Vec<StoredEvent>,
     /// False if the read stopped at its budget, so that an absent event may yet exist.
@@ -114,7 +139,7 @@ impl Store {
         let filter = merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through));
         let mut find = self.find_events_in_order(filter, limit);
         if !with_data {
-            find = find.projection(doc! {"sequence": 1, "createdAt": 1, "expiresAt": 1});
+            find = find.projection(without_data());
         }
         read_within(find.await?, READ_BUDGET_BYTES).await
     }
@@ -127,58 +152,99 @@ impl Store {
         through: &Position,
         limit: usize,
     ) -> Result<Vec<Position>> {
+        let cursor = self.find_positions(topic, after, through, limit).await?;
+        collect(cursor, |document| EVENT_POSITION.read(document)).await
+    }
+
+    pub(super) fn find_positions(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: &Position,
+        limit: usize,
+    ) -> Find {
         // MongoDB fetches each document for an `$or`, unless that is the whole filter.
         let ranges = EVENT_POSITION.ranges(after, through).into_iter();
         let ranges: Vec<_> = ranges.map(|range| merged(doc! {"topic": topic}, range)).collect();
-        let find = self.find_events_in_order(doc! {"$or": ranges}, limit);
-        let cursor = find.projection(doc! {"sequence": 1}).await?;
-        collect(cursor, |document| EVENT_POSITION.read(document)).await
+        self.find_events_in_order(doc! {"$or": ranges}, limit).projection(doc! {"sequence": 1})
+    }
+
+    /// `None` if there are no more than `skip` events between the two positions.
+    pub(super) async fn position_after_skipping(
+        &self,
+        topic: &str,
+        after: &Position,
+        through: &Position,
+        skip: u64,
+    ) -> Result<Option<Position>> {
+        let cursor = self.find_positions(topic, after, through, 1).skip(skip).await?;
+        Ok(collect(cursor, |document| EVENT_POSITION.read(document)).await?.pop())
+    }
+
+    fn find_newest(&self, topic: &str) -> Find {
+        self.events
+            .find(doc! {"topic": topic, "sequence": {"$gte": Position::start().sequence}})
+            .hint(EVENTS_BY_POSITION.hint())
+            .sort(doc! {"sequence": -1, "_id": -1})
+            .limit(1)
+            .read_concern(ReadConcern::majority())
     }
 
     /// The newest event's position, from the position index.
     pub async fn newest_position(&self, topic: &str) -> Result<Option<Position>> {
-        let find = self
-            .events
-            .find(doc! {"topic": topic, "sequence": {"$gte": Position::start().sequence}})
-            .hint(EVENTS_BY_POSITION.hint())
-            .sort(doc! {"sequence": -1, "_id": -1})
-            .projection(doc! {"sequence": 1})
-            .limit(1)
-            .read_concern(ReadConcern::majority());
-        Ok(collect(find.await?, |document| EVENT_POSITION.read(document)).await?.pop())
+        let cursor = self.find_newest(topic).projection(doc! {"sequence": 1}).await?;
+        Ok(collect(cursor, |document| EVENT_POSITION.read(document)).await?.pop())
+    }
+
+    /// The newest event, without its data.
+    pub(super) async fn newest_event_times(&self, topic: &str) -> Result<Option<StoredEvent>> {
+        let cursor = self.find_newest(topic).projection(without_data()).await?;
+        Ok(collect(cursor, |document| Some(StoredEvent::decode(document))).await?.pop())
     }
 
     fn find_events_by_id(&self, ids: &[&EventId]) -> Find {
-        // A driver gives an ObjectId to an event inserted without an id. We know it by its hex.
-        let objects = ids.iter().filter_map(|id| ObjectId::parse_str(id.as_str()).ok());
-        let stored = ids.iter().map(|id| id.as_str().into()).chain(objects.map(Bson::from));
-        let filter = doc! {"_id": {"$in": stored.collect::<Bson>()}};
-        self.events.find(filter).hint(BY_ID.hint()).batch_size(ids.len() as u32 + 1)
+        self.events.find(with_ids(ids)).hint(BY_ID.hint()).batch_size(ids.len() as u32 + 1)
     }
 
-    /// Whole events by id, in no order: all of them, or as many as fit the budget.
-    pub(crate) async fn load_events(&self, ids: &[&EventId], all: bool) -> Result<Loaded> {
+    /// Whole events by id, in no order: all of them, or as many as fit the budget. One that has
+    /// expired is read from the copy that this subscription keeps for a dead letter, if it has one.
+    pub(crate) async fn load_events(
+        &self,
+        key: &SubscriptionKey,
+        ids: &[&EventId],
+        all: bool,
+    ) -> Result<Loaded> {
         let budget = if all { usize::MAX } else { READ_BUDGET_BYTES };
-        read_within(self.find_events_by_id(ids).await?, budget).await
+        let mut loaded = read_within(self.find_events_by_id(ids).await?, budget).await?;
+        if loaded.complete && loaded.events.len() < ids.len() {
+            let found: HashSet<_> = loaded.events.iter().map(|it| &it.position.event_id).collect();
+            let gone: Vec<_> = ids.iter().copied().filter(|id| !found.contains(id)).collect();
+            let room = budget - loaded.events.iter().map(|event| event.size).sum::<usize>();
+            let copies = read_within(self.find_copies(key, &gone).await?, room).await?;
+            loaded.events.extend(copies.events);
+            loaded.complete = copies.complete;
+        }
+        Ok(loaded)
     }
 
     /// An event to show, and its position if it has a sequence. In place of data that cannot be read,
     /// it has a text that says why.
     pub(crate) async fn event(&self, id: &EventId) -> Result<Option<(Event, Option<Position>)>> {
-        let shown = |document: &RawDocument| {
-            let StoredEvent { position, created_at, event, .. } = StoredEvent::decode(document);
-            let printable = event.and_then(|event| {
-                let written = serde_json::to_writer(std::io::sink(), &Plain(event.payload(None)));
-                written.map(|()| event).map_err(|error| error.to_string())
-            });
-            let event = printable.unwrap_or_else(|cause| Event {
-                topic: document.get_str("topic").unwrap_or_default().into(),
-                data: format!("(it cannot be read: {cause})").into(),
-                ..blank_event(id.clone(), created_at)
-            });
-            Some((event, Some(position).filter(|position| !position.is_start())))
-        };
-        Ok(collect(self.find_events_by_id(&[id]).await?, shown).await?.pop())
+        Ok(collect(self.find_events_by_id(&[id]).await?, |it| Some(shown(it))).await?.pop())
+    }
+
+    /// The same, or else the copy that this subscription keeps for a dead letter.
+    pub(crate) async fn event_or_copy(
+        &self,
+        key: &SubscriptionKey,
+        id: &EventId,
+    ) -> Result<Option<(Event, Option<Position>)>> {
+        match self.event(id).await? {
+            None => {
+                Ok(collect(self.find_copies(key, &[id]).await?, |it| Some(shown(it))).await?.pop())
+            }
+            stored => Ok(stored),
+        }
     }
 
     /// When each of these events was made and expires, and its size, without its data.

@@ -13,6 +13,7 @@ use super::{
     attempts::{AttemptRecord, AttemptStatus, LockState},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     query::{Keys, by_key, collect, merged},
+    take_over::real_deliveries,
 };
 use crate::model::{EventId, Invalid, Position, SubscriptionKey};
 
@@ -212,7 +213,12 @@ impl Store {
     }
 
     async fn sources_of_event(&self, query: &HistoryQuery, id: &EventId) -> Result<Vec<Source>> {
-        let event = self.event(id).await?;
+        let event = match (&query.consumer_group, &query.topic) {
+            (Some(group), Some(topic)) => {
+                self.event_or_copy(&SubscriptionKey::new(group, topic), id).await?
+            }
+            _ => self.event(id).await?,
+        };
         let topic = query.topic.as_deref().or(event.as_ref().map(|(event, _)| &*event.topic));
         let mut sources = Vec::new();
         for key in self.keys_with_deliveries(query.consumer_group.as_deref(), topic).await? {
@@ -245,7 +251,7 @@ impl Store {
             doc! {"$match": later},
             doc! {"$sort": {"eventSequence": 1}},
             doc! {"$limit": HISTORY_BUDGET as i64 / 10},
-            doc! {"$match": {"eventIds": id}},
+            doc! {"$match": merged(doc! {"eventIds": id}, real_deliveries())},
             doc! {"$limit": 1},
             doc! {"$project": {"eventId": 1}},
         ];

@@ -8,22 +8,26 @@ use tokio::time::{Instant, sleep};
 use super::{
     CALL_DEADLINE, Collection, Error, Result, Store,
     collection::Cursor,
-    deliveries::DeliveryStatus::{Pending, Processing},
+    deliveries::DeliveryStatus::{DeadLetter, Pending, Processing},
     query::{Keys, merged},
 };
 
 pub(super) const BY_ID: Keys = Keys(&["_id"]);
-pub(super) const BY_EXPIRY: Keys = Keys(&["expiresAt"]);
+const BY_EXPIRY: Keys = Keys(&["expiresAt"]);
 pub(super) const BY_GROUP_AND_TOPIC: Keys = Keys(&["consumerGroup", "topic"]);
 pub(super) const EVENTS_BY_POSITION: Keys = Keys(&["topic", "sequence", "_id"]);
 pub(super) const DELIVERIES_BY_EVENT: Keys = Keys(&["consumerGroup", "eventId"]);
 pub(super) const DELIVERIES_BY_STATUS: Keys =
     Keys(&["consumerGroup", "topic", "status", "eventSequence", "eventId"]);
-pub(super) const PROCESSING_BY_DEADLINE: Keys = Keys(&["consumerGroup", "lockedUntil", "topic"]);
+/// Only Node reads it. It has `topic` last, so a query would walk the locks of the group's other topics.
+const PROCESSING_BY_DEADLINE: Keys = Keys(&["consumerGroup", "lockedUntil", "topic"]);
 /// Node's pending index has `topic` last, so one topic's poll would walk its siblings' backlog.
 pub(super) const PENDING_BY_DUE_TIME: Keys = Keys(&["consumerGroup", "topic", "nextAttemptAt"]);
 /// Finds the batch that holds an event, whatever its status.
 pub(super) const BATCHES_BY_SEQUENCE: Keys = Keys(&["consumerGroup", "topic", "eventSequence"]);
+/// Finds the dead letters whose events have yet to be copied, or whose expiry is held back.
+pub(super) const DEAD_LETTERS_BY_UPKEEP: Keys =
+    Keys(&["consumerGroup", "topic", "eventsCopied", "expiresAt"]);
 /// Allows one open head for each ordering key.
 pub(super) const HEADS: Keys = Keys(&["consumerGroup", "topic", "headKey"]);
 
@@ -176,6 +180,11 @@ impl Store {
                 doc! {"status": Pending},
             ),
             partial("pulse_deliveries_batches", BATCHES_BY_SEQUENCE, batches),
+            partial(
+                "pulse_deliveries_dead_letters",
+                DEAD_LETTERS_BY_UPKEEP,
+                doc! {"status": DeadLetter},
+            ),
         ];
         if set == IndexSet::Ordered {
             let options = doc! {"unique": true, "partialFilterExpression": open_heads()};
@@ -205,13 +214,22 @@ impl Store {
         let mut reports = Vec::new();
         for (collection, indexes) in self.expected_indexes(set) {
             let listed = self.list_indexes(collection).await?;
-            reports.extend(indexes.iter().map(|index| IndexReport {
-                collection: collection.name().into(),
-                name: index.name,
-                state: index.state(&listed),
-                in_node: collection.name() != self.workers.name()
-                    && ![PENDING_BY_DUE_TIME, BATCHES_BY_SEQUENCE, HEADS].contains(&index.keys),
-                counts_backlog: [EVENTS_BY_POSITION, DELIVERIES_BY_STATUS].contains(&index.keys),
+            reports.extend(indexes.iter().map(|index| {
+                IndexReport {
+                    collection: collection.name().into(),
+                    name: index.name,
+                    state: index.state(&listed),
+                    in_node: collection.name() != self.workers.name()
+                        && ![
+                            PENDING_BY_DUE_TIME,
+                            BATCHES_BY_SEQUENCE,
+                            DEAD_LETTERS_BY_UPKEEP,
+                            HEADS,
+                        ]
+                        .contains(&index.keys),
+                    counts_backlog: [EVENTS_BY_POSITION, DELIVERIES_BY_STATUS]
+                        .contains(&index.keys),
+                }
             }));
         }
         Ok(reports)

@@ -33,7 +33,12 @@ impl Store {
             "discoveryLockedUntil": now.saturating_add_duration(LEASE_DURATION),
         };
         if seen.lease.ours {
-            guard.insert("discoveryLockedUntil", doc! {"$lte": now});
+            // A lease that was restored from a server with a later clock has not run out, but is free.
+            let free = match seen.lease.until {
+                Some(until) if until > now && !seen.lease.is_held(now) => doc! {"$eq": until},
+                _ => doc! {"$lte": now},
+            };
+            guard.insert("discoveryLockedUntil", free);
         } else {
             let created = seen.document.get_datetime("createdAt").unwrap_or(DateTime::MIN);
             let lag_ago = now.saturating_add_millis(-(lag.as_millis() as i64));
@@ -44,6 +49,8 @@ impl Store {
             }
             // Carried out long after Node went on regardless, it would be a surprise.
             fields.insert("seek", "$$REMOVE");
+            // Node has served the subscription since that check, for an unknown time.
+            fields.insert(super::expiry::EXPIRY_CHECK, "$$REMOVE");
             // Node may have moved the cursor since it was read.
             fields.insert(INHERITED.0, format!("${}", CURSOR.0));
             fields.insert(INHERITED.1, format!("${}", CURSOR.1));

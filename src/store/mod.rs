@@ -14,7 +14,9 @@ mod connection;
 mod dead_letters;
 mod deliveries;
 mod error;
+mod event_copies;
 mod events;
+mod expiry;
 mod history;
 mod indexes;
 mod lease;
@@ -26,10 +28,13 @@ mod ownership;
 mod publishing;
 mod query;
 mod reports;
+mod restore;
 mod seek;
 mod settings;
+mod stamps;
 mod subscriptions;
 mod survey;
+mod take_over;
 mod transaction;
 
 use std::sync::Arc;
@@ -47,6 +52,7 @@ pub use deliveries::DeliveryStatus;
 pub(crate) use deliveries::{Fence, NewDelivery, OpenDelivery};
 pub use error::{Error, Result};
 pub(crate) use events::{READ_BUDGET_BYTES, StoredEvent};
+pub use expiry::EXPIRY_CHECK_INTERVAL;
 pub use history::{HISTORY_BUDGET, HistoryPage, HistoryQuery, MAX_HISTORY_LIMIT};
 pub use indexes::{IndexReport, IndexSet, IndexState};
 pub use lease::LEASE_DURATION;
@@ -60,6 +66,7 @@ pub(crate) use outcomes::{Completion, Outcome};
 pub use ownership::Owner;
 pub use publishing::EventDocument;
 pub use reports::{Outage, WorkerReport};
+pub use restore::RestoreProblem;
 pub use seek::Seek;
 pub use subscriptions::{Control, Lease, Subscription};
 pub(crate) use transaction::LeaderSession;
@@ -74,6 +81,8 @@ pub struct Store {
     workers: Collection,
     clock: Arc<clock::ServerClock>,
     supports_transactions: bool,
+    /// Whether the server stamps `sequence`, once it has been asked.
+    server_stamps: Arc<tokio::sync::OnceCell<bool>>,
     /// A change stream holds a connection all the time, so streams have a pool of their own.
     stream_link: Arc<tokio::sync::OnceCell<Arc<Link>>>,
     /// Subscriptions take turns at cleanup, a batch each.

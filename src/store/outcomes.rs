@@ -11,7 +11,7 @@ use super::{
     indexes::{BY_ID, DELIVERIES_BY_EVENT},
     query::{merged, statement},
 };
-use crate::model::{EventId, Failure, LockToken, SubscriptionKey, new_uuid};
+use crate::model::{EventId, Failure, FailureCode, LockToken, SubscriptionKey, new_uuid};
 
 /// The `expiresAt` of a delivery that must not expire yet: 9999-12-31. If one vanished before its
 /// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
@@ -51,6 +51,16 @@ pub(crate) struct Completion {
 impl Completion {
     pub fn new(event_id: EventId, token: LockToken, outcome: Outcome) -> Self {
         Self { event_id, token, outcome, expired_events: 0, events_expire_at: None, reaping: false }
+    }
+
+    /// A batch that dies of another cause may be replayed, and its expired members are counted then.
+    fn loses_events(&self) -> bool {
+        self.expired_events > 0
+            && match &self.outcome {
+                Outcome::Success => true,
+                Outcome::DeadLetter(failure) => failure.code == FailureCode::EventExpired,
+                _ => false,
+            }
     }
 
     fn expiry(&self, now: DateTime, retention: Option<Duration>) -> Option<DateTime> {
@@ -169,7 +179,9 @@ impl Store {
             let update = like.update(now, like.expiry(now, retention));
             statement(filter, update, DELIVERIES_BY_EVENT)
         });
-        self.update_deliveries(statements.collect()).await.map(drop)
+        self.update_deliveries(statements.collect()).await?;
+        let losses = completions.iter().filter(|it| it.loses_events()).map(|it| &it.event_id);
+        self.record_expired_members(key, &losses.collect::<Vec<_>>(), now).await
     }
 
     /// Makes a dead letter, with no expiry, of an open delivery whose `field` cannot be read.

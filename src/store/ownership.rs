@@ -26,7 +26,7 @@ impl Owner {
 
 impl Subscription {
     pub fn owner(&self) -> Option<Owner> {
-        bson::deserialize_from_slice(self.document.get_document("owner").ok()?.as_bytes()).ok()
+        self.part("owner")
     }
 }
 

@@ -97,6 +97,7 @@ impl Store {
     /// Stores events in order, and answers for each whether it is new. One that is already stored,
     /// with the same id, topic and data, is not. The outer error leaves open which events were stored.
     pub async fn insert_events(&self, events: &[EventDocument]) -> Result<Vec<Result<bool>>> {
+        self.require_stamps().await?;
         let mut results = vec![Ok(true); events.len()];
         let mut waiting: VecDeque<_> = events.iter().zip(&mut results).collect();
         // An ordered insert stops at a refusal. Halving what follows keeps a run of them linear.
@@ -172,12 +173,14 @@ impl Store {
         &self,
         session: &mut ClientSession,
         events: &[EventDocument],
-    ) -> mongodb::error::Result<()> {
+    ) -> Result<()> {
+        self.require_stamps().await?;
         if !events.is_empty() {
             let database =
                 session.client().database_with_options(self.database_name(), guarantees());
             let collection = database.collection::<RawDocumentBuf>(self.events.name());
-            collection.insert_many(events.iter().map(|it| &*it.bytes)).session(session).await?;
+            let insert = collection.insert_many(events.iter().map(|it| &*it.bytes));
+            insert.session(session).await.map_err(Error::Mongo)?;
         }
         Ok(())
     }

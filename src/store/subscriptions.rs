@@ -1,11 +1,13 @@
 //! The subscription document: settings, cursor and control. Every query uses the unique index on
 //! group and topic.
 
+use std::time::Duration;
+
 use bson::{DateTime, Document, RawDocumentBuf, Timestamp, doc};
 use mongodb::options::ReturnDocument;
 
 use super::{
-    Error, Result, Store,
+    Error, LEASE_DURATION, Result, Store,
     indexes::BY_GROUP_AND_TOPIC,
     query::{PositionFields, by_key, merged},
     settings::{decode_settings, encode_settings, settings_update},
@@ -39,6 +41,7 @@ pub struct Subscription {
     /// Trails the cursor. No event at or before it can still appear.
     pub settled: Position,
     /// The cursor when we took over from a Node leader, which may have deleted successes up to it.
+    /// It is removed once the events up to it are recorded as done.
     pub inherited: Option<Position>,
     pub lease: Lease,
     /// As stored, for the fields that other modules own.
@@ -57,7 +60,10 @@ pub struct Lease {
 
 impl Lease {
     pub fn is_held(&self, now: DateTime) -> bool {
-        self.until.is_some_and(|until| until > now)
+        // One of ours that lasts much longer was restored from a server whose clock was ahead.
+        let longest = if self.ours { 6 * LEASE_DURATION } else { Duration::MAX };
+        self.until
+            .is_some_and(|until| until > now && until.saturating_duration_since(now) <= longest)
     }
 }
 
@@ -70,6 +76,11 @@ pub struct Control {
 }
 
 impl Subscription {
+    /// A field that holds a document. `None` if it is absent or unreadable.
+    pub(super) fn part<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
+        bson::deserialize_from_slice(self.document.get_document(name).ok()?.as_bytes()).ok()
+    }
+
     pub(super) fn decode(document: RawDocumentBuf) -> Result<Self> {
         let string = |name| document.get_str(name).ok();
         let control = document.get_document("control").ok();
@@ -135,6 +146,7 @@ impl Store {
     ) -> Result<Subscription> {
         key.validate()?;
         self.check_support(settings)?;
+        self.require_stamps().await?;
         // The server puts its time in place of an empty timestamp.
         let server_time = Position {
             sequence: Timestamp { time: 0, increment: 0 },
@@ -188,6 +200,7 @@ impl Store {
         declared: &DeclaredSettings,
     ) -> Result<Subscription> {
         declared.validate()?;
+        self.require_stamps().await?;
         loop {
             let stored = match self.subscription(key).await? {
                 Some(stored) => stored,

@@ -10,6 +10,7 @@ use super::{
     deliveries::by_events,
     indexes::{BY_GROUP_AND_TOPIC, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
     query::{by_key, collect, count_in, field, merged, text},
+    take_over::real_deliveries,
 };
 use crate::model::{EventId, Position, SubscriptionKey};
 
@@ -72,7 +73,7 @@ impl Store {
     ) -> Result<Vec<T>> {
         let find = self
             .deliveries
-            .find(merged(by_key(key), doc! {"status": status}))
+            .find(merged(by_key(key), merged(doc! {"status": status}, real_deliveries())))
             .hint(DELIVERIES_BY_STATUS.hint())
             .sort(doc! {"eventSequence": -1})
             .projection(fields)
@@ -142,9 +143,7 @@ impl Store {
 
     /// How long the topic's newest event is kept, unless for ever.
     pub(crate) async fn observed_event_retention(&self, topic: &str) -> Result<Option<Duration>> {
-        let Some(newest) = self.newest_position(topic).await? else { return Ok(None) };
-        let event =
-            self.load_event_times(&[&newest.event_id]).await?.pop().and_then(|it| it.event.ok());
+        let event = self.newest_event_times(topic).await?.and_then(|it| it.event.ok());
         Ok(event.and_then(|it| Some(it.expires_at?.saturating_duration_since(it.created_at))))
     }
 

@@ -40,7 +40,7 @@ async fn a_standalone_server_refuses_batches_and_runs_the_rest() {
 async fn the_core_tests_pass_through_mongos_with_deliveries_on_two_shards() {
     let cluster = Servers::sharded().await;
     let run = tokio::process::Command::new(std::env::current_exe().unwrap())
-        .args(["core::", "--test-threads=3"])
+        .args(["core::", "event_copies::dead_letters_and", "--test-threads=3"])
         .env("PULSE_TEST_MONGODB_URI", &cluster.uri)
         .kill_on_drop(true)
         .output();

@@ -7,13 +7,19 @@ groups:
         annotations:
           summary: Undelivered events of {{ $labels.subscription }} are about to expire and be lost.
           description: Run `pulse status {{ $labels.subscription }} -n {{ $labels.subscription_namespace }}`.
+      - alert: PulseEventsExpired
+        expr: pulse_subscription_recent_loss == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Events of {{ $labels.subscription }} have expired undelivered, or may have.
+          description: Run `pulse status {{ $labels.subscription }} -n {{ $labels.subscription_namespace }}`. This ends 24 hours after the last loss.
       - alert: PulseBacklogUnhealthy
         # Without the reason, so that a change of reason does not restart the wait.
-        expr: max without (reason) (pulse_subscription_backlog_problem)
+        expr: max without (reason) (pulse_subscription_backlog_problem{reason!="EventsExpired"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.subscription }} is behind, or its sink fails for every event."
+          summary: "{{ $labels.subscription }} is behind or has stopped, or its sink fails for every event."
           description: Run `pulse status {{ $labels.subscription }} -n {{ $labels.subscription_namespace }}`.
       - alert: PulseDeadLetters
         # The second part catches the first dead letters of a new pod, which increase() cannot see.

@@ -143,6 +143,7 @@ impl Doctor<'_> {
         for subscription in &subscriptions {
             unmigrated |= self.format(subscription).await?;
             self.service(subscription).await?;
+            self.losses(subscription).await?;
             self.retention(subscription).await?;
         }
         let topics: std::collections::BTreeSet<_> =

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 
-use super::{Doctor, Fault, Warning};
+use super::{Doctor, Fault, Note, Warning};
 use crate::{
     Result,
-    admin::MigrationPlan,
-    model::{SETTLE_LAG, is_near_expiry},
+    admin::{MigrationPlan, restore::arguments_for},
+    model::{ExpiredEvents, SETTLE_LAG, is_near_expiry},
     store::Subscription,
 };
 
@@ -76,6 +76,24 @@ impl Doctor<'_> {
                 spoken(expires.saturating_duration_since(now))
             );
             self.report(Fault, "NearExpiry", key, problem, "Find why it is behind with `pulse status`: mend the sink, unpause it or add workers");
+        }
+        Ok(())
+    }
+
+    pub(super) async fn losses(&mut self, subscription: &Subscription) -> Result<()> {
+        let (store, key) = (self.store, &subscription.key);
+        if let Some(problem) = store.restore_problem(subscription).await? {
+            self.report(
+                Fault,
+                "ClockBehind",
+                key,
+                problem.cause(),
+                problem.fix(&arguments_for(key)),
+            );
+        }
+        if let Some(expired) = store.expired_events(subscription).await? {
+            let severity = if expired.is_recent(store.now()) { Fault } else { Note };
+            self.report(severity, "EventsExpired", key, expired, ExpiredEvents::ADVICE);
         }
         Ok(())
     }

@@ -97,6 +97,7 @@ impl Args {
             publisher: self.publisher,
             stamps: self.stamps,
         };
+        encoder.store.require_stamps().await?;
         let Some(path) = self.file else {
             let event = encoder.encode(&self.data.unwrap_or_default(), None)?;
             let id = event.id().clone();

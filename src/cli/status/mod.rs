@@ -63,6 +63,14 @@ struct Reading {
     errors: Vec<String>,
 }
 
+impl Reading {
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        self.subscriptions.iter().flat_map(|Row { status, .. }| {
+            status.warnings.iter().map(|warning| printable(&format!("{}: {warning}.", status.key)))
+        })
+    }
+}
+
 enum Source {
     Database(Box<Scope>),
     /// Read again each time, for the resources' rollouts.
@@ -82,6 +90,9 @@ impl Args {
         }
         self.output
             .print(&reading, || view::table(&reading.subscriptions, self.all_namespaces, None))?;
+        if !self.output.is_json() {
+            reading.warnings().for_each(remark);
+        }
         reading.errors.iter().for_each(|error| remark(printable(error)));
         match (reading.subscriptions.len(), reading.errors.len()) {
             (0, 0) if !self.output.is_json() => remark("No subscriptions found."),
@@ -145,6 +156,7 @@ impl Args {
             let table = view::table(&reading.subscriptions, self.all_namespaces, Some(&trends));
             let mut lines = vec![format!("{}, every {interval:?}", stamp(bson::DateTime::now()))];
             lines.extend(reading.errors.iter().map(|error| printable(error)));
+            lines.extend(reading.warnings());
             lines.extend(table.lines().map(Into::into));
             if self.output.is_json() {
                 output::print(json!(reading))?;

@@ -144,6 +144,7 @@ impl From<Error> for Problem {
             Error::IncompatibleIndex { .. } => Self::stalled("IncompatibleIndex", message),
             Error::MigrationRequired(_) => Self::stalled("MigrationRequired", message),
             Error::BatchesNeedTransactions => Self::stalled("InvalidSpec", message),
+            Error::NoStamps => Self::stalled("UnsupportedServer", message),
             Error::Undecodable(_) => {
                 Self::stalled("DocumentUnreadable", format!("{message}; mend it in MongoDB"))
             }

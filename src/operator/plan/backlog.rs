@@ -1,7 +1,9 @@
 //! `BacklogHealthy`. Its messages name limits and not readings, so they stay put while the cause does.
 
+use kube::ResourceExt;
+
 use super::{Backlog, Observation, Problem, Report};
-use crate::model::is_near_expiry;
+use crate::model::{ExpiredEvents, is_near_expiry};
 
 /// The most urgent thing that is wrong with the backlog.
 pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Option<Problem> {
@@ -22,6 +24,11 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         "Check the sink, or raise spec.workers.replicas or spec.maxConcurrency"
     };
 
+    if let Some(problem) = backlog.restore_problem {
+        let (name, namespace) = (seen.resource.name_any(), seen.resource.namespace());
+        let fix = problem.fix(&format!("{name} -n {}", namespace.unwrap_or_default()));
+        return Some(Problem::waiting("ClockBehind", format!("{}. {fix}", problem.cause())));
+    }
     let date = |time: jiff::Timestamp| bson::DateTime::from_millis(time.as_millisecond());
     if let (Some(published), Some(expires)) = (oldest, backlog.oldest_expires)
         && is_near_expiry(date(published), date(expires), date(seen.now))
@@ -51,6 +58,14 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         );
         return Some(Problem::waiting("Lagging", message));
     }
-    let most = limits.max_events.filter(|most| backlog.counts.total > u64::from(*most))?;
-    Some(Problem::waiting("Lagging", format!("More than {most} events are undelivered. {step}")))
+    if let Some(most) = limits.max_events.filter(|most| backlog.counts.total > u64::from(*most)) {
+        let message = format!("More than {most} events are undelivered. {step}");
+        return Some(Problem::waiting("Lagging", message));
+    }
+    // This comes last because it lasts for a day, and must not hide what is wrong now.
+    let expired = backlog.counts.expired.as_ref()?;
+    Some(Problem::waiting(
+        "EventsExpired",
+        format!("{}. {}", expired.message, ExpiredEvents::ADVICE),
+    ))
 }

@@ -73,6 +73,11 @@ pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<
             format!("configVersion {stored} has replaced {before}"),
         ));
     }
+    // Made from the record, since BacklogHealthy may be showing a more urgent reason.
+    let [expired_before, expired] = [old, new].map(|it| it.backlog.as_ref()?.expired.as_ref());
+    if let (None, Some(expired)) = (expired_before, expired) {
+        notices.push(Notice::warning("EventsExpired", &expired.message));
+    }
     for condition in ["Ready", "ConfigSynced", "BacklogHealthy"]
         .into_iter()
         .filter_map(|kind| new.condition(kind))
@@ -81,7 +86,8 @@ pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<
         let known = old
             .condition(&condition.type_)
             .is_some_and(|old| old.reason == reason && old.status == "False");
-        let told = notices.iter().any(|notice| notice.reason == reason);
+        let told =
+            reason == "EventsExpired" || notices.iter().any(|notice| notice.reason == reason);
         if condition.status == "False" && !known && !told && !ROUTINE.contains(&reason) {
             notices.push(Notice::warning(reason, &condition.message));
         }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use crate::crd::{
     BacklogStatus, IndexProgress, PositionStatus, PulseSubscription, StoredSettings, Tally,
 };
-pub use crate::store::Control;
+pub use crate::store::{Control, RestoreProblem};
 
 #[derive(Clone, Debug)]
 pub struct Observation<'a> {
@@ -164,6 +164,7 @@ pub struct Backlog {
     /// Read with the counts, so that it changes the status no more often than they do.
     pub position: PositionStatus,
     pub node_consumer_active: bool,
+    pub restore_problem: Option<RestoreProblem>,
 }
 
 /// What one worker process says of itself.

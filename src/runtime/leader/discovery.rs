@@ -8,8 +8,8 @@ use super::{
     Term,
     look_ahead::LookAhead,
     materialize::{Materializer, Order},
-    span::{Digest, Span},
-    sweep::Inheritance,
+    prepare,
+    unsettled::{Digest, Unsettled},
 };
 use crate::{
     model::{MAX_BATCH_SIZE, Position},
@@ -22,8 +22,7 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Discovery {
     pub term: Arc<Term>,
-    pub span: Span,
-    pub inheritance: Inheritance,
+    pub unsettled: Unsettled,
     pub look_ahead: LookAhead,
     pub materializer: Materializer,
     /// See [`Self::safe_end`].
@@ -45,17 +44,9 @@ enum Next {
     RoomOr(Instant),
 }
 
-pub(super) async fn run(term: Arc<Term>, subscription: Subscription) {
-    let inheritance = loop {
-        match Inheritance::read(&term.shared, &subscription).await {
-            Ok(inheritance) => break inheritance,
-            Err(error) => term.shared.log_failure("taking over discovery", &error),
-        }
-        if !term.wait(sleep(ERROR_PAUSE)).await {
-            return;
-        }
-    };
-    let mut discovery = Discovery::new(term.clone(), subscription, inheritance);
+pub(super) async fn run(term: Arc<Term>) {
+    let Some(subscription) = prepare::run(&term).await else { return };
+    let mut discovery = Discovery::new(term.clone(), subscription);
     let mut page_is_due = true;
     loop {
         if let Err(error) = discovery.step(page_is_due).await {
@@ -97,14 +88,15 @@ pub(super) async fn watch(term: Arc<Term>) {
 }
 
 impl Discovery {
-    fn new(term: Arc<Term>, subscription: Subscription, inheritance: Inheritance) -> Self {
+    fn new(term: Arc<Term>, subscription: Subscription) -> Self {
+        let restored_through = subscription.restored_through();
         let Subscription { cursor, settled, .. } = subscription;
         let now = Instant::now();
-        let mut span = Span::new(settled.clone(), term.shared.tuning().settle_lag);
-        span.advance(cursor.clone(), None, now);
+        let mut unsettled = Unsettled::new(settled.clone(), term.shared.tuning().settle_lag);
+        unsettled.stay_behind_clock_until(restored_through, now);
+        unsettled.advance(cursor.clone(), None, now);
         Self {
-            span,
-            inheritance,
+            unsettled,
             look_ahead: LookAhead::new(),
             materializer: Materializer::new(term.clone()),
             swept_through: Position::start(),
@@ -125,8 +117,9 @@ impl Discovery {
         if page_is_due {
             self.next_page = self.page().await?;
         }
-        if let Some(stretch) = self.span.due(Instant::now())
-            && !self.sweep(stretch).await?
+        self.unsettled.follow_clock(self.term.shared.store.now(), Instant::now());
+        if let Some(range) = self.unsettled.due(Instant::now())
+            && !self.sweep(range).await?
         {
             self.term.wait(sleep(ERROR_PAUSE)).await;
         }
@@ -140,7 +133,7 @@ impl Discovery {
     async fn wait(&self) -> bool {
         let shared = &self.term.shared;
         let (Next::At(poll) | Next::RoomOr(poll)) = self.next_page;
-        let chore = [self.span.next_sweep(), self.next_save()].into_iter().flatten().min();
+        let chore = [self.unsettled.next_sweep(), self.next_save()].into_iter().flatten().min();
         let page = async {
             tokio::select! {
                 biased;
@@ -177,7 +170,7 @@ impl Discovery {
 
         let through = match ordered {
             true if Instant::now() < self.rest_until
-                && self.swept_through <= *self.span.cursor() =>
+                && self.swept_through <= *self.unsettled.cursor() =>
             {
                 return Ok(Next::At(self.rest_until));
             }
@@ -193,7 +186,7 @@ impl Discovery {
         let most =
             if with_data { self.event_size.events_per_read() } else { MAX_BATCH_SIZE as usize };
         let limit = ((own + for_others) * batch).min(most - most % batch.min(most));
-        let (topic, after) = (&shared.key.topic, self.span.cursor());
+        let (topic, after) = (&shared.key.topic, self.unsettled.cursor());
         let page = shared.store.read_page(topic, after, through.as_ref(), limit, with_data).await?;
         let (read, count) = (Instant::now(), page.events.len());
         if with_data {
@@ -202,7 +195,7 @@ impl Discovery {
         let more = count == limit || !page.complete;
         self.set_feeding(fast && more);
         if !more && let Some(through) = through.filter(|_| count == 0) {
-            self.span.advance(through, Some(Digest::default()), read); // it has expired since
+            self.unsettled.advance(through, Some(Digest::default()), read); // it has expired since
         }
         if let Some(last) = page.events.last().map(|event| event.position.clone()) {
             let digest = Digest::of(page.events.iter().map(|event| &event.position));
@@ -218,7 +211,7 @@ impl Discovery {
             };
             self.look_ahead.added(written.pending);
             // With no digest, the sweep looks at each delivery.
-            self.span.advance(last, (!written.collided).then_some(digest), read);
+            self.unsettled.advance(last, (!written.collided).then_some(digest), read);
             self.pacer.found(count);
         }
         Ok(Next::At(match more {
@@ -243,7 +236,7 @@ impl Discovery {
     }
 
     fn is_saved(&self) -> bool {
-        (&self.saved.0, &self.saved.1) == (self.span.cursor(), self.span.settled())
+        (&self.saved.0, &self.saved.1) == (self.unsettled.cursor(), self.unsettled.settled())
     }
 
     fn next_save(&self) -> Option<Instant> {
@@ -255,7 +248,7 @@ impl Discovery {
             return Ok(());
         }
         let Term { shared, token, .. } = &*self.term;
-        let (cursor, settled) = (self.span.cursor(), self.span.settled());
+        let (cursor, settled) = (self.unsettled.cursor(), self.unsettled.settled());
         if shared.store.save_progress(&shared.key, token, cursor, settled).await? {
             self.saved = (cursor.clone(), settled.clone(), Instant::now());
         } else {
@@ -270,7 +263,7 @@ impl Discovery {
         let Term { shared, token, ended, .. } = &*self.term;
         match shared.store.subscription(&shared.key).await? {
             Some(stored) if stored.lease.token.as_ref() == Some(token) => {
-                self.span.advance(stored.cursor, None, Instant::now());
+                self.unsettled.advance(stored.cursor, None, Instant::now());
             }
             _ => ended.cancel(),
         }

@@ -1,19 +1,22 @@
-//! Reaping and cleanup, outside the hot loop.
+//! Reaping, cleanup and the work against expiry, all outside the hot loop.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Term;
 use crate::{
     model::{Failure, Position},
-    runtime::{completer, shared::Shared},
-    store::{Completion, IndexSet, OpenDelivery, Outcome, Result},
+    runtime::{Tuning, completer, shared::Shared},
+    store::{Completion, EXPIRY_CHECK_INTERVAL, IndexSet, OpenDelivery, Outcome, Result},
 };
 
 const REAP_BATCH: usize = 256;
 /// Other workers may use shorter locks than ours, so deadlines are looked for this often at least.
 const LONGEST_REAP_WAIT: Duration = Duration::from_secs(10);
+
+/// How soon a new dead letter's events are copied, and a topic with a short retention is noticed.
+const EXPIRY_POLL: Duration = Duration::from_secs(10);
 
 pub(super) async fn reap(term: Arc<Term>) {
     let mut wait = Duration::ZERO;
@@ -85,7 +88,11 @@ async fn clean_once(term: &Term) -> Result<()> {
         // A dropped index fails every query that names it.
         store.create_indexes(IndexSet::for_settings(&subscription.settings)).await?;
     }
-    // The stored mark, which never passes the stored cursor.
+    if !term.prepared.is_cancelled() {
+        return Ok(());
+    }
+    // The stored mark never passes the stored cursor. It is read again, since a restore moves it back.
+    let Some(subscription) = store.subscription(key).await? else { return Ok(()) };
     let (settled, retention) = (&subscription.settled, options.tuning.history_retention);
     let mut after = Some(Position::start());
     while let Some(from) = after.filter(|_| term.is_certain() && !term.ended.is_cancelled()) {
@@ -95,4 +102,34 @@ async fn clean_once(term: &Term) -> Result<()> {
         Some(retention) => store.release_held_expiries(key, settled, retention).await,
         None => Ok(()),
     }
+}
+
+pub(super) fn expiry_check_interval(tuning: &Tuning) -> Duration {
+    tuning.cleanup_interval.min(EXPIRY_CHECK_INTERVAL)
+}
+
+/// Puts events that expire while owed on record, and copies those of dead letters before they expire.
+pub(super) async fn guard_against_expiry(term: Arc<Term>) {
+    let (shared, interval) = (&term.shared, expiry_check_interval(term.shared.tuning()));
+    while term.wait(sleep(interval.min(EXPIRY_POLL))).await {
+        if let Err(error) = shared.store.check_expiry(&shared.subscription(), interval).await {
+            shared.log_failure("checking for expired events", &error);
+        }
+        // Many dead letters must not delay the next check.
+        let began = Instant::now();
+        while copy_events(shared).await
+            && !term.ended.is_cancelled()
+            && began.elapsed() < interval / 2
+        {}
+    }
+    // It may be long until another leader starts.
+    copy_events(shared).await;
+}
+
+/// True if there may be more to copy.
+async fn copy_events(shared: &Shared) -> bool {
+    let copied = shared.store.copy_events_of_dead_letters(&shared.key).await;
+    copied
+        .inspect_err(|error| shared.log_failure("copying dead letters' events", error))
+        .unwrap_or(false)
 }

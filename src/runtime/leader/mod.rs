@@ -5,9 +5,10 @@ mod legacy;
 mod look_ahead;
 mod maintenance;
 mod materialize;
+mod prepare;
 mod sequencer;
-mod span;
 mod sweep;
+mod unsettled;
 
 use std::{sync::Arc, time::Duration};
 
@@ -37,6 +38,8 @@ struct Term {
     ended: CancellationToken,
     /// Events with no sequence come first, so ordering waits until their first page is queued.
     legacy_queued: CancellationToken,
+    /// Cancelled when discovery has begun. Until then the settled mark may still move back.
+    prepared: CancellationToken,
 }
 
 impl Leadership {
@@ -47,14 +50,16 @@ impl Leadership {
             renewed: Mutex::new(asked),
             ended: shared.stopping.child_token(),
             legacy_queued: CancellationToken::new(),
+            prepared: CancellationToken::new(),
         });
         shared.flags.leading.set(true);
         let tasks = TaskTracker::new();
         tasks.spawn(legacy::run(term.clone(), subscription.legacy_cursor()));
-        tasks.spawn(discovery::run(term.clone(), subscription));
+        tasks.spawn(discovery::run(term.clone()));
         tasks.spawn(sequencer::run(term.clone()));
         tasks.spawn(maintenance::reap(term.clone()));
         tasks.spawn(maintenance::clean(term.clone()));
+        tasks.spawn(maintenance::guard_against_expiry(term.clone()));
         if shared.tuning().change_stream {
             // Not waited for: it only rings, and notices the end up to a second late.
             tokio::spawn(discovery::watch(term.clone()));

@@ -117,7 +117,7 @@ impl Pulse {
         events: impl IntoIterator<Item = NewEvent>,
     ) -> Result<Vec<EventId>> {
         let (ids, documents) = self.encode(events)?;
-        self.0.store.insert_events_in(session, &documents).await.map_err(Error::Mongo)?;
+        self.0.store.insert_events_in(session, &documents).await?;
         Ok(ids)
     }
 

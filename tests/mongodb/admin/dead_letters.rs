@@ -72,7 +72,7 @@ async fn nothing_changes_without_consent_or_with_a_wrong_id() {
 #[tokio::test]
 async fn a_retry_keeps_the_event_id_has_all_its_retries_and_reports_what_expired() {
     let (db, ids) = three_dead().await;
-    db.collection("events").delete_one(doc! {"_id": &ids[7]}).await.unwrap();
+    db.lose(&ids[7]).await;
     let stale = doc! {"headKey": "k", "suspectSince": db.store.now(), "canaryToken": "t"};
     db.collection("deliveries")
         .update_one(doc! {"eventId": &ids[1]}, doc! {"$set": stale})
@@ -113,7 +113,7 @@ async fn a_batch_is_retried_whole_by_any_member_and_an_ordered_subscription_take
     db.consume_all(listener(), |n| n == 0).await;
     let (pulse, inbox) = (db.pulse().await, Inbox::default());
     inbox.accept_all(&pulse, listener()).await;
-    db.collection("events").delete_one(doc! {"_id": &ids[1]}).await.unwrap();
+    db.lose(&ids[1]).await;
     let report =
         db.json(&on_pair(&["dead-letters", "retry", "--id", ids[0].as_str(), "--yes"])).await;
     assert_eq!((&report["retried"], &report["expiredEventIds"]), (&json!(2), &json!([ids[1]])));

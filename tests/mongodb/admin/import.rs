@@ -7,9 +7,17 @@ use crate::support::{TestDb, WorkerProcess, quick_on};
 /// What Node compares at start-up, and the cursors.
 async fn settings_and_cursors(db: &TestDb) -> Vec<Document> {
     let ours = |name: &str| {
-        ["discoveryLock", "settled", "inherited", "updatedAt", "lastInsert"]
-            .iter()
-            .any(|it| name.starts_with(it))
+        [
+            "discoveryLock",
+            "settled",
+            "expiryCheck",
+            "expired",
+            "inherited",
+            "updatedAt",
+            "lastInsert",
+        ]
+        .iter()
+        .any(|it| name.starts_with(it))
     };
     let all = db.find("subscriptions", doc! {}).await.into_iter();
     all.map(|it| it.into_iter().filter(|(name, _)| !ours(name)).collect()).collect()

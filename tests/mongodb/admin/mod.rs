@@ -2,6 +2,8 @@
 
 mod dead_letters;
 mod doctor;
+mod event_copies;
+mod expiry;
 mod format;
 mod history;
 mod import;
@@ -9,8 +11,11 @@ mod legacy;
 mod migrate;
 mod node_databases;
 mod publish;
+mod restore;
 mod seek;
+mod stamps;
 mod status;
+mod take_over;
 
 use std::process::Stdio;
 

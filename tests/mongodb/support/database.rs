@@ -104,12 +104,19 @@ impl TestDb {
         self.db.collection(&format!("orionjs.pulse.{suffix}"))
     }
 
+    /// In `deliveries`, this and [`Self::count`] see only the deliveries that a consumer gets.
     pub async fn find(&self, suffix: &str, filter: Document) -> Vec<Document> {
-        self.collection(suffix).find(filter).await.unwrap().try_collect().await.unwrap()
+        self.collection(suffix)
+            .find(real_only(suffix, filter))
+            .await
+            .unwrap()
+            .try_collect()
+            .await
+            .unwrap()
     }
 
     pub async fn count(&self, suffix: &str, filter: Document) -> u64 {
-        self.collection(suffix).count_documents(filter).await.unwrap()
+        self.collection(suffix).count_documents(real_only(suffix, filter)).await.unwrap()
     }
 
     pub async fn delivery(&self, event: &EventId) -> Document {
@@ -153,6 +160,16 @@ impl TestDb {
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_pulse"));
         command.args(args).env("PULSE_MONGODB_URI", &self.uri).kill_on_drop(true);
         command
+    }
+}
+
+/// Leaves out the copies of dead letters' events, and the events that are presumed done.
+fn real_only(suffix: &str, filter: Document) -> Document {
+    let real = doc! {"status": {"$ne": "event-copy"}, "presumedDone": null};
+    if suffix == "deliveries" {
+        doc! {"$and": [filter, real]}
+    } else {
+        filter
     }
 }
 

@@ -1,5 +1,6 @@
 //! The planner against a small model of Kubernetes and MongoDB.
 
+mod losses;
 mod properties;
 mod rollouts;
 mod statuses;

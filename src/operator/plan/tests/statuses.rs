@@ -7,7 +7,7 @@ use super::world::{World, release};
 use crate::crd::{IndexProgress, PositionStatus, TAKE_OVER};
 use crate::operator::plan::*;
 
-fn warnings(world: &World) -> Vec<&str> {
+pub(super) fn warnings(world: &World) -> Vec<&str> {
     world
         .notices
         .iter()

@@ -1,4 +1,4 @@
-//! The span between the settled mark and the cursor, where an event may still appear.
+//! The positions between the settled mark and the cursor, where an event may still appear.
 //!
 //! It is kept as segments, each with a digest of the event ids that have a delivery, so memory
 //! does not grow with the number of events. A sweep that computes the same digest has nothing
@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use bson::{DateTime, Timestamp};
 use tokio::time::Instant;
 
 use crate::model::{EventId, Position};
@@ -25,7 +26,9 @@ const FIRST_SWEEP_AFTER: Duration = Duration::from_millis(200);
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const SWEPT_PER_SECOND: f64 = 5000.0;
 /// One sweep reads about this many index entries, so that discovery never waits long.
-pub(super) const SWEEP_EVENTS: usize = 4096;
+const SWEEP_EVENTS: usize = 4096;
+/// After a restore, how often the segments are extended to the present.
+const FOLLOW_CLOCK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Unlike a count, it cannot hide a late event behind one that expired.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -34,7 +37,7 @@ pub(super) struct Digest {
     sum: u64,
 }
 
-pub(super) fn fingerprint(id: &EventId) -> u64 {
+fn fingerprint(id: &EventId) -> u64 {
     let mut hasher = DefaultHasher::new();
     id.hash(&mut hasher);
     hasher.finish()
@@ -70,22 +73,48 @@ impl Segment {
 }
 
 /// Consecutive segments to sweep with one query.
-pub(super) struct Stretch {
+pub(super) struct SweepRange {
     segments: Range<usize>,
     pub after: Position,
     pub through: Position,
     pub limit: usize,
 }
 
-pub(super) struct Span {
+/// After a restore the cursor can be ahead of the clock, and new events land behind it. So the
+/// segments end at the present, and the mark cannot pass a place where events have yet to land.
+struct BehindClock {
+    cursor: Position,
+    /// The highest restored stamp. Once the clock has passed it, all is as usual again.
+    until: Timestamp,
+    next_step: Instant,
+}
+
+pub(super) struct Unsettled {
     settled: Position,
     segments: VecDeque<Segment>,
     lag: Duration,
+    behind_clock: Option<BehindClock>,
 }
 
-impl Span {
+impl Unsettled {
     pub fn new(settled: Position, lag: Duration) -> Self {
-        Self { settled, segments: VecDeque::new(), lag }
+        Self { settled, segments: VecDeque::new(), lag, behind_clock: None }
+    }
+
+    pub fn stay_behind_clock_until(&mut self, restored: Option<Timestamp>, now: Instant) {
+        let cursor = self.cursor().clone();
+        self.behind_clock = restored.map(|until| BehindClock { cursor, until, next_step: now });
+    }
+
+    /// After a restore, adds the seconds that have ended by the server's clock.
+    pub fn follow_clock(&mut self, server_time: DateTime, now: Instant) {
+        let Some(behind) = self.behind_clock.take_if(|it| it.next_step <= now) else { return };
+        let present = Position::before(server_time);
+        if present.sequence > behind.until {
+            return self.advance(behind.cursor, None, now);
+        }
+        self.advance(present.min(behind.cursor.clone()), None, now);
+        self.behind_clock = Some(BehindClock { next_step: now + FOLLOW_CLOCK_INTERVAL, ..behind });
     }
 
     pub fn settled(&self) -> &Position {
@@ -93,7 +122,8 @@ impl Span {
     }
 
     pub fn cursor(&self) -> &Position {
-        self.segments.back().map_or(&self.settled, |segment| &segment.through)
+        let last = self.segments.back().map_or(&self.settled, |segment| &segment.through);
+        self.behind_clock.as_ref().map_or(last, |behind| &behind.cursor)
     }
 
     /// Moves the cursor over events with this digest, or over unknown ones.
@@ -101,7 +131,9 @@ impl Span {
         if through <= *self.cursor() {
             return;
         }
-        if let Some(last) = self.segments.back_mut()
+        if let Some(behind) = &mut self.behind_clock {
+            behind.cursor = through;
+        } else if let Some(last) = self.segments.back_mut()
             && let (Some(known), Some(more)) = (last.digest, digest)
             && known.count < SEGMENT_EVENTS
             && now - last.opened < SEGMENT_AGE
@@ -136,24 +168,24 @@ impl Span {
     }
 
     pub fn next_sweep(&self) -> Option<Instant> {
-        self.schedule().min()
+        self.schedule().chain(self.behind_clock.as_ref().map(|it| it.next_step)).min()
     }
 
     /// Starts at the most overdue segment. Its young neighbours ride along if they are cheap.
-    pub fn due(&self, now: Instant) -> Option<Stretch> {
+    pub fn due(&self, now: Instant) -> Option<SweepRange> {
         let (first, _) =
             self.schedule().enumerate().filter(|(_, at)| *at <= now).min_by_key(|(_, at)| *at)?;
-        Some(self.stretch_from(first))
+        Some(self.range_from(first))
     }
 
     /// The earliest segments that no sweep has begun on since `time`.
-    pub fn unswept_since(&self, time: Instant) -> Option<Stretch> {
+    pub fn unswept_since(&self, time: Instant) -> Option<SweepRange> {
         let first =
             self.segments.iter().position(|it| it.swept.is_none_or(|swept| swept < time))?;
-        Some(self.stretch_from(first))
+        Some(self.range_from(first))
     }
 
-    fn stretch_from(&self, first: usize) -> Stretch {
+    fn range_from(&self, first: usize) -> SweepRange {
         let (mut end, mut events) = (first + 1, self.segments[first].size());
         while let Some(next) =
             self.segments.get(end).filter(|it| events + it.size() <= SWEEP_EVENTS)
@@ -161,7 +193,7 @@ impl Span {
             (end, events) = (end + 1, events + next.size());
         }
         let after = first.checked_sub(1).map_or(&self.settled, |it| &self.segments[it].through);
-        Stretch {
+        SweepRange {
             segments: first..end,
             after: after.clone(),
             through: self.segments[end - 1].through.clone(),
@@ -169,12 +201,16 @@ impl Span {
         }
     }
 
-    /// Shares what a sweep read among the stretch's segments. If the read was cut short, the
+    /// Shares what a sweep read among the range's segments. If the read was cut short, the
     /// segment that it ends in is split there.
-    pub fn divide<'a>(&mut self, stretch: &Stretch, mut found: &'a [Position]) -> Vec<Finding<'a>> {
-        let cut = found.last().filter(|_| found.len() >= stretch.limit);
+    pub fn divide<'a>(
+        &mut self,
+        range: &SweepRange,
+        mut found: &'a [Position],
+    ) -> Vec<Finding<'a>> {
+        let cut = found.last().filter(|_| found.len() >= range.limit);
         let mut findings = Vec::new();
-        for index in stretch.segments.clone() {
+        for index in range.segments.clone() {
             if let Some(cut) = cut.filter(|cut| **cut < self.segments[index].through) {
                 if found.is_empty() {
                     break;
@@ -233,49 +269,72 @@ mod tests {
         numbers.into_iter().map(position).collect()
     }
 
-    /// Sweeps the next due stretch of `topic`; true if all was as expected.
-    fn sweep(span: &mut Span, topic: &[Position], at: Instant) -> bool {
-        let stretch = span.due(at).unwrap();
-        let inside = topic.iter().filter(|it| stretch.after < **it && **it <= stretch.through);
-        let found: Vec<_> = inside.take(stretch.limit).cloned().collect();
-        let findings = span.divide(&stretch, &found);
-        span.swept(&findings, at);
+    /// Sweeps the next due range of `topic`; true if all was as expected.
+    fn sweep(unsettled: &mut Unsettled, topic: &[Position], at: Instant) -> bool {
+        let range = unsettled.due(at).unwrap();
+        let inside = topic.iter().filter(|it| range.after < **it && **it <= range.through);
+        let found: Vec<_> = inside.take(range.limit).cloned().collect();
+        let findings = unsettled.divide(&range, &found);
+        unsettled.swept(&findings, at);
         findings.iter().all(|finding| finding.as_expected)
     }
 
     #[test]
     fn an_expired_event_does_not_hide_a_late_one() {
         let (now, seen) = (Instant::now(), positions([1, 3]));
-        let mut span = Span::new(Position::start(), LAG);
-        span.advance(seen[1].clone(), Some(Digest::of(&seen)), now);
-        assert!(sweep(&mut span, &seen, now + Duration::from_secs(1)));
-        assert!(!sweep(&mut span, &positions([2, 3]), now + Duration::from_secs(5)));
+        let mut unsettled = Unsettled::new(Position::start(), LAG);
+        unsettled.advance(seen[1].clone(), Some(Digest::of(&seen)), now);
+        assert!(sweep(&mut unsettled, &seen, now + Duration::from_secs(1)));
+        assert!(!sweep(&mut unsettled, &positions([2, 3]), now + Duration::from_secs(5)));
     }
 
     #[test]
     fn the_mark_moves_only_after_a_sweep_that_began_a_full_lag_later() {
         let (now, seen) = (Instant::now(), positions([1, 2]));
-        let mut span = Span::new(Position::start(), LAG);
-        span.advance(seen[0].clone(), Some(Digest::of(&seen[..1])), now);
-        span.advance(seen[1].clone(), Some(Digest::of(&seen[1..])), now + Duration::from_secs(10));
-        sweep(&mut span, &seen, now + LAG - Duration::from_secs(3));
-        assert!(span.settled().is_start());
-        sweep(&mut span, &seen, now + LAG);
-        assert_eq!((span.settled(), span.cursor()), (&seen[0], &seen[1]));
+        let mut unsettled = Unsettled::new(Position::start(), LAG);
+        unsettled.advance(seen[0].clone(), Some(Digest::of(&seen[..1])), now);
+        unsettled.advance(
+            seen[1].clone(),
+            Some(Digest::of(&seen[1..])),
+            now + Duration::from_secs(10),
+        );
+        sweep(&mut unsettled, &seen, now + LAG - Duration::from_secs(3));
+        assert!(unsettled.settled().is_start());
+        sweep(&mut unsettled, &seen, now + LAG);
+        assert_eq!((unsettled.settled(), unsettled.cursor()), (&seen[0], &seen[1]));
     }
 
     #[test]
-    fn an_unknown_stretch_of_any_size_is_checked_piece_by_piece() {
+    fn after_a_restore_the_mark_stays_behind_the_clock_until_that_has_passed_the_cursor() {
+        let at = |second: u64| DateTime::from_millis(second as i64 * 1000);
+        let (start, cursor) = (Instant::now(), Position::before(at(3600)));
+        let mut unsettled = Unsettled::new(Position::start(), LAG);
+        unsettled.stay_behind_clock_until(Some(cursor.sequence), start);
+        unsettled.advance(cursor.clone(), None, start);
+        for second in (10..3800).step_by(10) {
+            let now = start + Duration::from_secs(second);
+            unsettled.follow_clock(at(second), now);
+            while unsettled.due(now).is_some() {
+                sweep(&mut unsettled, &[], now);
+            }
+            assert!(unsettled.settled().time() <= at(second.saturating_sub(LAG.as_secs())));
+            assert_eq!(unsettled.cursor(), &cursor);
+        }
+        assert_eq!((unsettled.settled(), unsettled.next_sweep()), (&cursor, None));
+    }
+
+    #[test]
+    fn an_unknown_range_of_any_size_is_checked_piece_by_piece() {
         let (now, topic) = (Instant::now(), positions(1..=20_000));
-        let mut span = Span::new(Position::start(), LAG);
-        span.advance(topic[19_999].clone(), None, now);
+        let mut unsettled = Unsettled::new(Position::start(), LAG);
+        unsettled.advance(topic[19_999].clone(), None, now);
         let soon = now + Duration::from_secs(1);
-        while span.due(soon).is_some() {
-            assert!(!sweep(&mut span, &topic, soon));
+        while unsettled.due(soon).is_some() {
+            assert!(!sweep(&mut unsettled, &topic, soon));
         }
-        while span.due(now + LAG).is_some() {
-            assert!(sweep(&mut span, &topic, now + LAG));
+        while unsettled.due(now + LAG).is_some() {
+            assert!(sweep(&mut unsettled, &topic, now + LAG));
         }
-        assert_eq!(span.settled(), &topic[19_999]);
+        assert_eq!(unsettled.settled(), &topic[19_999]);
     }
 }

@@ -1,0 +1,255 @@
+//! Reads and stores the checks that notice events which expire while they are owed. The rules are in
+//! the model's module of the same name.
+
+use std::time::Duration;
+
+use bson::{Bson, DateTime, Document, doc};
+
+use super::{
+    BACKLOG_COUNT_LIMIT, DeliveryStatus, Result, Store, StoredEvent, Subscription,
+    deliveries::{DELIVERY_POSITION, by_events},
+    indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
+    query::{by_key, collect, count_in, merged},
+};
+use crate::model::{
+    EventId, ExpiredEvents, ExpiryCheck, ExpiryReading, Lifetime, Position, SubscriptionKey,
+};
+
+/// Half of the settle lag, so that the deliveries made since one check are still there at the next.
+pub const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) const EXPIRY_CHECK: &str = "expiryCheck";
+const EXPIRED: &str = "expired";
+
+impl Subscription {
+    /// The latest loss that is on record, however old.
+    pub fn expired_events(&self) -> Option<ExpiredEvents> {
+        self.part(EXPIRED)
+    }
+
+    /// The last check, unless it tells nothing. Node makes no checks, so while it leads an old one
+    /// does not mean that nothing ran. One from the future was restored from another server.
+    fn expiry_check(&self, now: DateTime) -> Option<ExpiryCheck> {
+        self.part(EXPIRY_CHECK).filter(|check: &ExpiryCheck| {
+            let fresh = now.saturating_duration_since(check.at) < 3 * EXPIRY_CHECK_INTERVAL;
+            let restored = check.at.saturating_duration_since(now) > EXPIRY_CHECK_INTERVAL;
+            (self.lease.ours || fresh) && !restored
+        })
+    }
+
+    /// Matches the document while these fields are as they were read.
+    fn unchanged(&self, names: &[&str]) -> Result<Document> {
+        let mut guard = Document::new();
+        for name in names {
+            let stored = self.document.get(name)?.map(Bson::try_from).transpose()?;
+            guard.insert(*name, doc! {"$eq": stored});
+        }
+        Ok(guard)
+    }
+}
+
+fn lifetime(stored: &StoredEvent) -> Option<Lifetime> {
+    Some(Lifetime {
+        published: stored.created_at,
+        expires: stored.event.as_ref().ok()?.expires_at?,
+    })
+}
+
+fn retention_ms(event: &StoredEvent) -> i64 {
+    lifetime(event).map_or(i64::MAX, |it| {
+        it.expires.timestamp_millis().saturating_sub(it.published.timestamp_millis())
+    })
+}
+
+/// The events that the last check counted, counted again.
+struct Recount {
+    /// Those that are still stored and still ahead of the cursor.
+    ahead: u64,
+    vanished: Option<u64>,
+}
+
+impl Store {
+    /// The loss on record, together with any that a check would find now. Changes nothing.
+    pub async fn expired_events(
+        &self,
+        subscription: &Subscription,
+    ) -> Result<Option<ExpiredEvents>> {
+        let newest = self.newest_event_times(&subscription.key.topic).await?;
+        Ok(self.compare_with_last_check(subscription, newest.as_ref()).await?.1)
+    }
+
+    /// Makes a check and stores it, unless the last one is younger than `interval` and than a quarter
+    /// of the events' retention. Returns the loss on record. Several processes may call it at once.
+    pub async fn check_expiry(
+        &self,
+        seen: &Subscription,
+        interval: Duration,
+    ) -> Result<Option<ExpiredEvents>> {
+        let newest = self.newest_event_times(&seen.key.topic).await?;
+        let is_due = |subscription: &Subscription| {
+            subscription.expiry_check(self.now()).is_none_or(|check| {
+                let retention = newest.as_ref().map(retention_ms).or(check.retention_ms);
+                let quarter =
+                    Duration::from_millis(retention.unwrap_or(i64::MAX).max(0) as u64 / 4);
+                self.now().saturating_duration_since(check.at) >= interval.min(quarter)
+            })
+        };
+        // The counts need the cursor as it is now.
+        let current = if is_due(seen) { self.subscription(&seen.key).await? } else { None };
+        let Some(current) = current.filter(is_due) else { return Ok(seen.expired_events()) };
+        let (mut check, expired) = self.compare_with_last_check(&current, newest.as_ref()).await?;
+        if let Some(newest) = newest {
+            self.count_on(&current.key.topic, &mut check, newest.position).await?;
+        }
+        let mut fields = doc! {EXPIRY_CHECK: bson::serialize_to_bson(&check)?};
+        if let Some(expired) = &expired {
+            fields.insert(EXPIRED, bson::serialize_to_bson(expired)?);
+        }
+        let guard = current.unchanged(&[EXPIRY_CHECK, EXPIRED])?;
+        let stored = self.update_subscription(&current.key, guard, doc! {"$set": fields}).await?;
+        Ok(stored.unwrap_or(current).expired_events())
+    }
+
+    /// Returns the loss so far, and a new check that goes no further than the last one. It takes
+    /// over the figure that the loss was worked out from, so no event can vanish between two counts.
+    async fn compare_with_last_check(
+        &self,
+        subscription: &Subscription,
+        newest: Option<&StoredEvent>,
+    ) -> Result<(ExpiryCheck, Option<ExpiredEvents>)> {
+        let Subscription { key, cursor, .. } = subscription;
+        let now = self.now();
+        let previous = subscription.expiry_check(now);
+        let next_event = match newest.filter(|newest| newest.position > *cursor) {
+            Some(_) => self.read_page(&key.topic, cursor, None, 1, false).await?.events.pop(),
+            None => None,
+        };
+        let mut check = ExpiryCheck {
+            at: now,
+            events: 0,
+            cursor: cursor.clone(),
+            through: cursor.clone(),
+            complete: true,
+            oldest: next_event.as_ref().map(|event| event.position.time()),
+            retention_ms: newest
+                .map(retention_ms)
+                .or(previous.as_ref().and_then(|it| it.retention_ms)),
+        };
+        let mut reading = ExpiryReading {
+            now,
+            subscribed_at: subscription.document.get_datetime("createdAt").unwrap_or(now),
+            cursor: cursor.time(),
+            retention_ms: check.retention_ms,
+            next_event: next_event.as_ref().and_then(lifetime),
+            vanished: None,
+        };
+        if let Some(previous) = &previous {
+            let Recount { ahead, vanished } = self.recount(subscription, previous).await?;
+            reading.vanished = vanished;
+            if (&previous.cursor..&previous.through).contains(&cursor) {
+                (check.events, check.through) = (ahead, previous.through.clone());
+            }
+        }
+        let loss = reading.loss_since(previous.as_ref());
+        Ok((check, ExpiredEvents::combine(subscription.expired_events(), loss)))
+    }
+
+    async fn recount(&self, subscription: &Subscription, check: &ExpiryCheck) -> Result<Recount> {
+        let Subscription { key, settled, lease, .. } = subscription;
+        let reached = (&subscription.cursor).max(&check.cursor).min(&check.through);
+        let ahead = self.count_stored(&key.topic, reached, &check.through).await?;
+        let missing = check.events.saturating_sub(ahead);
+        let vanished = if missing == 0 || *reached == check.cursor {
+            Some(missing)
+        } else if self.count_stored(&key.topic, &check.cursor, reached).await? >= missing {
+            Some(0)
+        } else if lease.ours && *settled <= check.cursor {
+            Some(missing.saturating_sub(self.count_discovered(key, check, reached).await?))
+        } else {
+            None
+        };
+        Ok(Recount { ahead, vanished })
+    }
+
+    async fn count_stored(&self, topic: &str, after: &Position, through: &Position) -> Result<u64> {
+        if after < through { self.count_events_between(topic, after, through).await } else { Ok(0) }
+    }
+
+    /// How many of the check's events, up to `reached`, have a delivery. Where it is in doubt, it
+    /// counts too many, so that no loss is reported that did not happen.
+    async fn count_discovered(
+        &self,
+        key: &SubscriptionKey,
+        check: &ExpiryCheck,
+        reached: &Position,
+    ) -> Result<u64> {
+        let any = merged(by_key(key), doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}});
+        let passed = merged(any, DELIVERY_POSITION.between(&check.cursor, Some(reached)));
+        let discovered = self.count_held_events(passed, DELIVERIES_BY_STATUS).await?;
+        if *reached < check.through {
+            return Ok(discovered);
+        }
+        // A batch is filed under its last event, so the next one may hold some of them too.
+        let later =
+            doc! {"eventIds": {"$exists": true}, "eventSequence": {"$gt": reached.sequence}};
+        let next =
+            self.deliveries.find(merged(by_key(key), later)).hint(BATCHES_BY_SEQUENCE.hint());
+        let next = next.projection(doc! {"size": {"$size": "$eventIds"}}).limit(1).await?;
+        let size = collect(next, |batch| Some(count_in(batch, "size"))).await?.pop();
+        Ok(discovered + size.unwrap_or(0).saturating_sub(1))
+    }
+
+    /// Extends a check toward the newest event, as far as the limit of a count allows.
+    async fn count_on(&self, topic: &str, check: &mut ExpiryCheck, newest: Position) -> Result<()> {
+        if newest <= check.through {
+            return Ok(());
+        }
+        let room = BACKLOG_COUNT_LIMIT.saturating_sub(check.events);
+        let end = match room.checked_sub(1) {
+            Some(skip) => {
+                self.position_after_skipping(topic, &check.through, &newest, skip).await?
+            }
+            None => Some(check.through.clone()),
+        };
+        let end = end.unwrap_or(newest.clone());
+        check.events += self.count_stored(topic, &check.through, &end).await?;
+        (check.complete, check.through) = (end == newest, end);
+        Ok(())
+    }
+
+    /// Puts on record the events that were gone from these deliveries, if they ended at `ended_at`.
+    /// That time belongs to one write, so a repeat of the write counts nothing twice.
+    pub(super) async fn record_expired_members(
+        &self,
+        key: &SubscriptionKey,
+        deliveries: &[&EventId],
+        ended_at: DateTime,
+    ) -> Result<()> {
+        if deliveries.is_empty() {
+            return Ok(());
+        }
+        let ended = merged(by_events(key, deliveries.iter().copied()), doc! {"endedAt": ended_at});
+        let find = self.deliveries.find(ended).hint(DELIVERIES_BY_EVENT.hint());
+        let find = find.projection(doc! {"expiredEventCount": 1, "eventCreatedAt": 1});
+        let losses = collect(find.await?, |delivery| {
+            let published = delivery.get_datetime("eventCreatedAt").unwrap_or(ended_at);
+            Some(ExpiredEvents {
+                events: count_in(delivery, "expiredEventCount"),
+                maybe_more: false,
+                from: published,
+                until: published,
+                noticed_at: ended_at,
+            })
+        });
+        let add = |sum, loss| ExpiredEvents::combine(sum, Some(loss));
+        let Some(loss) = losses.await?.into_iter().fold(None, add) else { return Ok(()) };
+        while let Some(current) = self.subscription(key).await? {
+            let sum = bson::serialize_to_bson(&add(current.expired_events(), loss.clone()))?;
+            let (guard, update) = (current.unchanged(&[EXPIRED])?, doc! {"$set": {EXPIRED: sum}});
+            if self.update_subscription(key, guard, update).await?.is_some() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

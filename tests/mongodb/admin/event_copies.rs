@@ -1,0 +1,142 @@
+//! A dead letter can be shown and replayed after its events have expired.
+
+use std::time::Duration;
+
+use bson::{DateTime, doc};
+use futures::TryStreamExt;
+use pulse::{EventId, HandlerError, Listener, NewEvent, Received, model::MAX_EVENT_BYTES};
+use serde_json::{Value, json};
+
+use super::{batched, on_pair};
+use crate::support::*;
+
+impl TestDb {
+    async fn show(&self, id: &EventId) -> Value {
+        self.json(&on_pair(&["dead-letters", "show", "--id", id.as_str()])).await
+    }
+
+    async fn retry_all(&self) -> Value {
+        self.json(&on_pair(&["dead-letters", "retry", "--all", "--yes"])).await
+    }
+
+    async fn with_status(&self, status: &str) -> Vec<bson::Document> {
+        let found = self.collection("deliveries").find(doc! {"status": status}).await;
+        found.unwrap().try_collect().await.unwrap()
+    }
+
+    async fn copies(&self) -> Vec<bson::Document> {
+        self.with_status("event-copy").await
+    }
+
+    /// As if the event had expired before any process could copy it.
+    pub(super) async fn lose(&self, id: &EventId) {
+        self.expire(std::slice::from_ref(id)).await;
+        self.collection("deliveries").delete_many(doc! {"event._id": id}).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn dead_letters_and_dead_batches_outlive_their_events() {
+    for listener in [quick(), batched(quick(), 3), quick().ordered(true)] {
+        let (db, inbox) = (TestDb::for_ordering().await, Inbox::default());
+        let ids = db.publish(0..3).await;
+        db.consume_all(listener.clone(), |_| true).await;
+        db.expire(&ids).await;
+        let shown = db.show(&ids[0]).await;
+        assert_eq!(shown["events"][0]["data"], json!({"n": 0}));
+        let story = db.json(&["history", "--event", ids[0].as_str()]).await;
+        assert_eq!(story["event"]["data"], json!({"n": 0}));
+        assert_eq!(story["groups"][0]["state"], "DeadLetter");
+
+        // A replay that fails again can be replayed again.
+        assert_eq!(db.retry_all().await["retried"], 3);
+        db.consume_all(listener.clone(), |_| true).await;
+        assert_eq!(db.retry_all().await["retried"], 3);
+        let pulse = db.pulse().await;
+        inbox.accept_all(&pulse, listener).await;
+        db.wait_drained().await;
+        inbox.assert_once_each(0..3);
+    }
+}
+
+#[tokio::test]
+async fn dead_letters_of_the_reaper_and_of_node_get_copies_that_expire_with_them() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let ids = db.publish(0..2).await;
+    let listener = settling_in(Duration::from_millis(200)).at_most_once();
+    db.discover_only(listener.clone(), &ids[1]).await;
+    let (now, in_a_month) =
+        (DateTime::now(), DateTime::now().saturating_add_millis(30 * 24 * 3_600_000));
+    let abandoned = doc! {"$set": {
+        "status": "v2-processing", "attempt": 1, "lockToken": "gone", "lockOwner": "gone",
+        "startedAt": now, "lockedAt": now, "heartbeatAt": now, "lockedUntil": now,
+    }};
+    let by_node = doc! {"$set": {
+        "status": "v2-error", "attempt": 1, "finalAttempt": 1, "endedAt": now, "expiresAt": in_a_month,
+        "error": {"code": "handler_error", "name": "Error", "message": "no"},
+    }};
+    for (id, update) in ids.iter().zip([abandoned, by_node]) {
+        db.collection("deliveries").update_one(doc! {"eventId": id}, update).await.unwrap();
+    }
+    let pulse = db.pulse().await;
+    inbox.accept_all(&pulse, listener).await;
+    eventually("copies that expire with their dead letters", async || {
+        let expiries = async |status| {
+            let found = db.with_status(status).await;
+            let times = found.iter().map(|it| *it.get_datetime("expiresAt").unwrap());
+            times.collect::<std::collections::BTreeSet<_>>()
+        };
+        let (letters, copies) = (expiries("v2-error").await, expiries("event-copy").await);
+        let released = letters.len() == 2 && letters.last() == Some(&in_a_month);
+        if released && letters == copies { Ok(()) } else { Err(format!("{letters:?} {copies:?}")) }
+    })
+    .await;
+    db.expire(&ids).await;
+    assert_eq!(db.show(&ids[1]).await["events"][0]["data"], json!({"n": 1}));
+
+    db.run(&on_pair(&["dead-letters", "discard", "--id", ids[1].as_str(), "--yes"])).await.ok();
+    assert_eq!(db.copies().await.len(), 1);
+    assert_eq!(db.retry_all().await["retried"], 1);
+    inbox.wait_calls(1).await;
+    inbox.assert_once_each(0..1);
+}
+
+#[tokio::test]
+async fn the_largest_event_is_replayed_whole() {
+    let db = TestDb::new().await;
+    let length = MAX_EVENT_BYTES - 200;
+    let event = NewEvent::new(TOPIC, &"x".repeat(length)).unwrap();
+    let id = db.publisher().await.publish_event(event).await.unwrap();
+    for status in ["v2-error", "v2-success"] {
+        let pulse = db.pulse().await;
+        let answer = move |event: Received<String>| async move {
+            let accept = status == "v2-success" && event.data.len() == length;
+            if accept { Ok(()) } else { Err(HandlerError::reject("no")) }
+        };
+        pulse.subscribe(quick(), answer).await.unwrap();
+        db.wait_status(status, 1).await;
+        pulse.close().await;
+        if status == "v2-error" {
+            db.expire(std::slice::from_ref(&id)).await;
+            assert_eq!(db.retry_all().await["retried"], 1);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_copy_never_stands_in_for_a_later_event_with_the_same_id() {
+    let db = TestDb::new().await;
+    let publish = async |n| {
+        let event = NewEvent::new(TOPIC, &Numbered { n }).unwrap().id("order-7");
+        db.publisher().await.publish_event(event).await.unwrap()
+    };
+    let id = publish(0).await;
+    db.consume_all(quick(), |_| true).await;
+    assert_eq!(db.copies().await.len(), 1);
+    db.expire(&[id]).await;
+    publish(1).await;
+    let pulse = db.pulse().await;
+    Inbox::default().accept_all(&pulse, Listener { paused: true, ..quick() }).await;
+    db.wait_status("v2-pending", 1).await;
+    assert_eq!(db.copies().await, []);
+}
