@@ -59,7 +59,10 @@ impl fmt::Display for ExpiredEvents {
         let [from, until] = [self.from, self.until].map(|time| {
             jiff::Timestamp::from_second(time.timestamp_millis() / 1000).unwrap_or_default()
         });
-        let period = format!("published between {from} and {until}");
+        let period = match from == until {
+            true => format!("published at {from}"),
+            false => format!("published between {from} and {until}"),
+        };
         let events = if self.events == 1 { "event" } else { "events" };
         match (self.events, self.maybe_more) {
             (0, _) => write!(f, "Events {period}, if there were any, may have expired undelivered"),

@@ -37,6 +37,21 @@ impl Subscription {
         })
     }
 
+    /// Whether the last check is older than `interval`, or than a quarter of the events' retention.
+    /// If that is not given, it is taken from the last check.
+    pub(crate) fn needs_expiry_check(
+        &self,
+        now: DateTime,
+        interval: Duration,
+        retention_ms: Option<i64>,
+    ) -> bool {
+        self.expiry_check(now).is_none_or(|check| {
+            let retention_ms = retention_ms.or(check.retention_ms).unwrap_or(i64::MAX);
+            let quarter = Duration::from_millis(retention_ms.max(0) as u64 / 4);
+            now.saturating_duration_since(check.at) >= interval.min(quarter)
+        })
+    }
+
     /// Matches the document while these fields are as they were read.
     fn unchanged(&self, names: &[&str]) -> Result<Document> {
         let mut guard = Document::new();
@@ -78,22 +93,16 @@ impl Store {
         Ok(self.compare_with_last_check(subscription, newest.as_ref()).await?.1)
     }
 
-    /// Makes a check and stores it, unless the last one is younger than `interval` and than a quarter
-    /// of the events' retention. Returns the loss on record. Several processes may call it at once.
+    /// Makes a check and stores it, if one is due: every `interval`, or sooner where events expire
+    /// quickly. Returns the loss on record. Several processes may call it at once.
     pub async fn check_expiry(
         &self,
         seen: &Subscription,
         interval: Duration,
     ) -> Result<Option<ExpiredEvents>> {
         let newest = self.newest_event_times(&seen.key.topic).await?;
-        let is_due = |subscription: &Subscription| {
-            subscription.expiry_check(self.now()).is_none_or(|check| {
-                let retention = newest.as_ref().map(retention_ms).or(check.retention_ms);
-                let quarter =
-                    Duration::from_millis(retention.unwrap_or(i64::MAX).max(0) as u64 / 4);
-                self.now().saturating_duration_since(check.at) >= interval.min(quarter)
-            })
-        };
+        let retention_ms = newest.as_ref().map(retention_ms);
+        let is_due = |it: &Subscription| it.needs_expiry_check(self.now(), interval, retention_ms);
         // The counts need the cursor as it is now.
         let current = if is_due(seen) { self.subscription(&seen.key).await? } else { None };
         let Some(current) = current.filter(is_due) else { return Ok(seen.expired_events()) };

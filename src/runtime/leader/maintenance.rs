@@ -111,16 +111,24 @@ pub(super) fn expiry_check_interval(tuning: &Tuning) -> Duration {
 /// Puts events that expire while owed on record, and copies those of dead letters before they expire.
 pub(super) async fn guard_against_expiry(term: Arc<Term>) {
     let (shared, interval) = (&term.shared, expiry_check_interval(term.shared.tuning()));
+    let mut last_run = Instant::now();
     while term.wait(sleep(interval.min(EXPIRY_POLL))).await {
-        if let Err(error) = shared.store.check_expiry(&shared.subscription(), interval).await {
+        let subscription = shared.subscription();
+        // With nothing discovered lately, a round at every poll would only cost queries.
+        let quiet = subscription.settled == subscription.cursor;
+        if quiet
+            && last_run.elapsed() < interval
+            && !subscription.needs_expiry_check(shared.store.now(), interval, None)
+        {
+            continue;
+        }
+        last_run = Instant::now();
+        if let Err(error) = shared.store.check_expiry(&subscription, interval).await {
             shared.log_failure("checking for expired events", &error);
         }
         // Many dead letters must not delay the next check.
-        let began = Instant::now();
-        while copy_events(shared).await
-            && !term.ended.is_cancelled()
-            && began.elapsed() < interval / 2
-        {}
+        let has_time = || !term.ended.is_cancelled() && last_run.elapsed() < interval / 2;
+        while copy_events(shared).await && has_time() {}
     }
     // It may be long until another leader starts.
     copy_events(shared).await;
