@@ -38,23 +38,25 @@ pub mod admin;
 #[cfg(feature = "kubernetes")]
 #[doc(hidden)]
 pub mod cli;
+pub mod client;
+pub mod consumer;
 #[cfg(feature = "kubernetes")]
 pub mod crd;
 #[cfg(feature = "kubernetes")]
 mod gateway;
+mod grouping;
 pub mod model;
 #[cfg(feature = "kubernetes")]
 mod operator;
-pub mod runtime;
 pub mod sink;
 pub mod store;
 pub mod worker;
 
-pub use model::{Envelope, Event, EventId, NewEvent};
-pub use mongodb;
-pub use runtime::{
+pub use client::{
     HandlerError, Listener, Options, Pulse, Received, Subscription, batch_handler, handler,
 };
+pub use model::{Envelope, Event, EventId, NewEvent};
+pub use mongodb;
 pub use store::{Error, Result};
 
 #[cfg(doctest)]

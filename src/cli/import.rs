@@ -11,9 +11,9 @@ use super::{
     target::{Pair, Scope},
 };
 use crate::{
+    consumer::Tuning,
     crd::PulseSubscription,
     model::SubscriptionKey,
-    runtime::Tuning,
     store::{DEFAULT_PREFIX, Store, Subscription},
 };
 

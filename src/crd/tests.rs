@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::definition::schema;
 use super::*;
-use crate::runtime::Tuning;
+use crate::consumer::Tuning;
 use crate::worker::{CONFIG_VERSION, WorkerConfig};
 
 /// The smallest manifest, with these fields of its spec replaced.

@@ -22,8 +22,8 @@ use tokio_util::sync::CancellationToken;
 
 use self::{metrics::Metrics, refusal::Refusal, tokens::Tokens};
 use crate::{
+    client::Publisher,
     model::{Envelope, Invalid},
-    runtime::Publisher,
     store::{self, Connection, Store},
     worker::{Listen, ListenError, SECRETS_CHECK_INTERVAL, serve_probes},
 };

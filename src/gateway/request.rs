@@ -7,11 +7,11 @@ use sha2::{Digest, Sha256};
 
 use super::refusal::Refusal;
 use crate::{
+    consumer::TRACE_HEADERS,
     model::{
         EventId, Headers, Lines, NewEvent,
         json::{field_name, parse, to_bson},
     },
-    runtime::TRACE_HEADERS,
 };
 
 const MOST_EVENTS: usize = 1000;

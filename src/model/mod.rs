@@ -1,5 +1,6 @@
 //! Pulse's vocabulary and rules, with no I/O.
 
+mod delivery;
 mod event;
 mod expiry;
 mod ids;
@@ -13,9 +14,11 @@ mod settings;
 mod stored_settings;
 #[cfg(test)]
 mod testing;
+mod trouble;
 mod verdict;
 mod version;
 
+pub(crate) use delivery::{Among, Blame, Failing, LOOK_AHEAD, OpenDelivery, Outcome, Selection};
 pub(crate) use event::check_headers;
 pub use event::{
     DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent, is_near_expiry,
@@ -33,8 +36,9 @@ pub use settings::{DeclaredSettings, DeliveryMode, OffsetReset, Settings};
 pub use stored_settings::StoredSettings;
 #[cfg(test)]
 pub(crate) use testing::{damaged, seeded};
+pub use trouble::{SinkTrouble, Trouble};
 pub(crate) use verdict::truncate;
-pub use verdict::{Failure, FailureCode, Verdict};
+pub use verdict::{Cause, Failure, FailureCode, Verdict};
 pub use version::{Difference, VersionDecision, decide_version};
 
 /// A value that breaks one of Pulse's rules.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// A handler's answer to one call. Whether a failure is the event's fault or an outage is for the
-/// runtime to judge.
+/// consumer to judge.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Verdict {
     Success,
@@ -13,8 +13,7 @@ pub enum Verdict {
     Retry {
         failure: Failure,
         after: Option<Duration>,
-        /// The answer was about the receiver and not the event, as a 503 is.
-        unavailable: bool,
+        cause: Cause,
     },
     /// This event can never succeed: a dead letter, without retries.
     Reject(Failure),
@@ -24,9 +23,19 @@ pub enum Verdict {
     NotSent(Failure),
 }
 
+/// What kind of failure an attempt had.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    Error,
+    /// The answer was about the receiver and not the event, as a 503 is.
+    Busy,
+    /// There was no answer in time.
+    Timeout,
+}
+
 impl Verdict {
     pub fn retry(failure: Failure) -> Self {
-        Self::Retry { failure, after: None, unavailable: false }
+        Self::Retry { failure, after: None, cause: Cause::Error }
     }
 
     pub fn failure(&self) -> Option<&Failure> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use reqwest::{Response, header::RETRY_AFTER};
 
-use crate::model::{Failure, Verdict};
+use crate::model::{Cause, Failure, Verdict};
 
 /// A mistaken `Retry-After` must not park an event until it expires.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
@@ -33,7 +33,8 @@ pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[Stri
             return if error.is_connect() {
                 Verdict::NotSent(Failure::from_error("NoConnection", &error))
             } else if error.is_timeout() {
-                Verdict::retry(Failure::new("Timeout", "no answer within sink.timeoutMs"))
+                let failure = Failure::new("Timeout", "no answer within sink.timeoutMs");
+                Verdict::Retry { failure, after: None, cause: Cause::Timeout }
             } else {
                 Verdict::retry(Failure::from_error("BrokenConnection", &error))
             };
@@ -51,22 +52,29 @@ pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[Stri
     tokio::time::timeout(BODY_WAIT, read).await.ok();
 
     let status = response.status();
-    if status.is_success() {
-        return Verdict::Success;
-    }
-    let mask = |text: String, credential: &String| text.replace(credential, "***");
-    let body = credentials.iter().fold(String::from_utf8_lossy(&body).into_owned(), mask);
-    let message = format!("{status} {}", body.trim());
-    let failure = Failure::new("HttpStatus", message.trim_end());
-    if matches!(status.as_u16(), 400 | 413 | 415 | 422) {
-        return Verdict::Reject(failure);
-    }
+    let failure = || {
+        let mask = |text: String, credential: &String| text.replace(credential, "***");
+        let body = credentials.iter().fold(String::from_utf8_lossy(&body).into_owned(), mask);
+        Failure::new("HttpStatus", format!("{status} {}", body.trim()).trim_end())
+    };
     let after = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-    Verdict::Retry {
+    verdict_of(
+        status.as_u16(),
         failure,
-        after: after.and_then(|it| retry_after(it, jiff::Timestamp::now())),
-        // Not 504: one event can be too slow by itself.
-        unavailable: matches!(status.as_u16(), 429 | 502 | 503),
+        after.and_then(|it| retry_after(it, jiff::Timestamp::now())),
+    )
+}
+
+pub(crate) fn verdict_of(
+    status: u16,
+    failure: impl FnOnce() -> Failure,
+    after: Option<Duration>,
+) -> Verdict {
+    match status {
+        200..300 => Verdict::Success,
+        400 | 413 | 415 | 422 => Verdict::Reject(failure()),
+        429 | 502 | 503 | 504 => Verdict::Retry { failure: failure(), after, cause: Cause::Busy },
+        _ => Verdict::Retry { failure: failure(), after, cause: Cause::Error },
     }
 }
 

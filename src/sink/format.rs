@@ -7,11 +7,11 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    consumer::{Call, current_trace_headers},
     model::{
         Envelope, Event, Headers,
         json::{Plain, rfc3339},
     },
-    runtime::{Call, current_trace_headers},
 };
 
 /// What the CloudEvents HTTP binding escapes in a header, besides all that is not ASCII.

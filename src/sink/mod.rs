@@ -7,6 +7,8 @@ mod signing;
 
 use std::time::{Duration, Instant};
 
+#[cfg(test)]
+pub(crate) use answer::verdict_of;
 use connections::{Connections, SendError};
 pub use format::Format;
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
@@ -17,8 +19,8 @@ use reqwest::{
 use signing::Signer;
 
 use crate::{
+    consumer::{Call, Handler},
     model::{Envelope, Failure, Invalid, Verdict, limits},
-    runtime::{Call, Handler},
     store::TlsFiles,
 };
 

@@ -6,7 +6,7 @@ use reqwest::header::HeaderMap;
 use sha2::{Digest, Sha256};
 
 use super::format::encoded;
-use crate::{model::Invalid, runtime::Call};
+use crate::{consumer::Call, model::Invalid};
 
 pub(super) struct Signer(Vec<Hmac<Sha256>>);
 

@@ -10,12 +10,14 @@ use mongodb::options::WriteConcern;
 
 use super::{
     DeliveryStatus::{Pending, Processing},
-    OpenDelivery, Result, Store,
+    Result, Store,
     deliveries::{DELIVERY_POSITION, by_events, event_id_of},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME},
     query::{Keys, by_key, collect, field, merged, node_number, statement},
 };
-use crate::model::{EventId, HeadKey, LockToken, SubscriptionKey, WorkerId};
+use crate::model::{
+    Among, EventId, HeadKey, LockToken, OpenDelivery, Selection, SubscriptionKey, WorkerId,
+};
 
 /// The lock that one command puts on a group of deliveries.
 #[derive(Debug, Clone)]
@@ -46,24 +48,14 @@ impl Lock {
     }
 }
 
-/// Which pending deliveries a worker may claim.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Pick {
-    pub due_by: DateTime,
-    /// Only the head of each ordering key.
-    pub heads: bool,
-    /// Only those that have never failed.
-    pub untried: bool,
-    /// Only those that no canary has had; a claim marks them as a canary's.
-    pub canary: bool,
-    pub newest_first: bool,
-}
-
-impl Pick {
+impl Selection {
     fn filter(&self) -> Document {
         let mut filter = doc! {"status": Pending, "nextAttemptAt": {"$lte": self.due_by}};
-        if self.untried {
-            filter.extend(doc! {"attempt": 0, "suspectSince": {"$exists": false}});
+        let untried = doc! {"attempt": 0, "failingSince": {"$exists": false}};
+        match self.among {
+            Among::All => {}
+            Among::Failed => filter.extend(doc! {"$nor": [untried]}),
+            Among::OldestUntried | Among::NewestUntried => filter.extend(untried),
         }
         if self.canary {
             filter.insert("canaryToken", doc! {"$exists": false});
@@ -105,7 +97,7 @@ impl Store {
             .projection(doc! {
                 "eventId": 1, "eventIds": 1, "eventSequence": 1, "status": 1, "attempt": 1,
                 "nextAttemptAt": 1, "lockToken": 1, "lockedUntil": 1, "headKey": 1,
-                "suspectSince": 1, "canaryToken": 1,
+                "failingSince": 1, "blame": 1, "canaryToken": 1,
             });
         let mut unreadable = Vec::new();
         let open = collect(find.await?, |document| {
@@ -123,15 +115,18 @@ impl Store {
     pub(crate) async fn find_claimable(
         &self,
         key: &SubscriptionKey,
-        pick: Pick,
+        selection: Selection,
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
-        let mut filter = pick.filter();
-        let order = if pick.heads {
+        let mut filter = selection.filter();
+        let order = if selection.heads {
             filter.insert("headKey", doc! {"$exists": true});
             (HEADS, doc! {})
         } else {
-            (PENDING_BY_DUE_TIME, doc! {"nextAttemptAt": if pick.newest_first { -1 } else { 1 }})
+            (
+                PENDING_BY_DUE_TIME,
+                doc! {"nextAttemptAt": if selection.among == Among::NewestUntried { -1 } else { 1 }},
+            )
         };
         self.find_open(key, filter, order, limit).await
     }
@@ -169,14 +164,14 @@ impl Store {
         &self,
         key: &SubscriptionKey,
         deliveries: &[&OpenDelivery],
-        pick: Pick,
+        selection: Selection,
         lock: &Lock,
     ) -> Result<bool> {
         let mut fields = doc! {"status": Processing, "updatedAt": lock.at};
         for (name, value) in lock.fields() {
             fields.insert(name.as_str(), Bson::try_from(value)?);
         }
-        if pick.canary {
+        if selection.canary {
             fields.insert("canaryToken", &lock.token);
         }
         let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -184,11 +179,12 @@ impl Store {
             groups.entry(delivery.attempt).or_default().push(*delivery);
         }
         let statements = groups.into_iter().map(|(attempt, group)| {
-            let mut filter = merged(by_events(key, group.iter().map(|it| it.id())), pick.filter());
+            let mut filter =
+                merged(by_events(key, group.iter().map(|it| it.id())), selection.filter());
             filter.insert("attempt", i64::from(attempt));
             let mut fields = fields.clone();
             fields.insert("attempt", node_number(f64::from(attempt) + 1.0));
-            if !pick.heads {
+            if !selection.heads {
                 return statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT);
             }
             fields.insert("headKey", own_head_key(&group));

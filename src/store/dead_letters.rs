@@ -188,7 +188,8 @@ impl Store {
             };
             let ended = doc! {
                 "finalAttempt": "", "endedAt": "", "error": "", "expiresAt": "",
-                "expiredEventCount": "", "headKey": "", "suspectSince": "", "canaryToken": "",
+                "expiredEventCount": "", "headKey": "", "failingSince": "", "blame": "",
+                "canaryToken": "",
                 "eventsCopied": "",
             };
             let update = doc! {"$set": queued, "$unset": ended};

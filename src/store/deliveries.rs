@@ -14,7 +14,9 @@ use super::{
     query::{PositionFields, any_of, by_key, collect, field, merged, number},
     subscriptions::CURSOR,
 };
-use crate::model::{EventId, HeadKey, LockToken, Position, SubscriptionKey, new_uuid};
+use crate::model::{
+    Blame, EventId, Failing, LockToken, OpenDelivery, Position, SubscriptionKey, new_uuid,
+};
 
 pub(super) const DELIVERY_POSITION: PositionFields = PositionFields("eventSequence", "eventId");
 
@@ -45,34 +47,7 @@ impl From<DeliveryStatus> for Bson {
     }
 }
 
-/// A delivery that is pending or being processed.
-#[derive(Debug, Clone)]
-pub(crate) struct OpenDelivery {
-    /// Of its last event, whose id names the delivery within its group.
-    pub position: Position,
-    /// A batch's events, in order.
-    pub members: Option<Vec<EventId>>,
-    /// Claims so far.
-    pub attempt: u32,
-    pub next_attempt_at: DateTime,
-    /// Set while it is being processed.
-    pub lock: Option<(LockToken, DateTime)>,
-    pub head_key: Option<HeadKey>,
-    /// When it failed, as outage detection counts it.
-    pub suspect_since: Option<DateTime>,
-    /// The claim under which a canary tried it.
-    pub canary_token: Option<LockToken>,
-}
-
 impl OpenDelivery {
-    pub fn id(&self) -> &EventId {
-        &self.position.event_id
-    }
-
-    pub fn event_ids(&self) -> &[EventId] {
-        self.members.as_deref().unwrap_or(std::slice::from_ref(self.id()))
-    }
-
     /// The error is the field that cannot be read.
     pub(super) fn decode(document: &RawDocument) -> Result<Self, &'static str> {
         let event_id = document.get_str("eventId").map_err(|_| "eventId")?.into();
@@ -99,7 +74,12 @@ impl OpenDelivery {
             next_attempt_at: document.get_datetime("nextAttemptAt").map_err(|_| "nextAttemptAt")?,
             lock: processing.then(lock).transpose()?,
             head_key: document.get_str("headKey").ok().map(Into::into),
-            suspect_since: document.get_datetime("suspectSince").ok(),
+            failing: document.get_datetime("failingSince").ok().map(|since| Failing {
+                since,
+                blame: Blame::ALL
+                    .into_iter()
+                    .find(|it| document.get_str("blame").ok() == Some(it.as_str())),
+            }),
             canary_token: document.get_str("canaryToken").ok().map(Into::into),
         })
     }
@@ -118,16 +98,7 @@ impl NewDelivery {
     pub fn of(events: &[StoredEvent], batch: bool, due: DateTime) -> Option<Self> {
         let last = events.last()?;
         let ids = || events.iter().map(|event| event.position.event_id.clone()).collect();
-        let delivery = OpenDelivery {
-            position: last.position.clone(),
-            members: batch.then(ids),
-            attempt: 0,
-            next_attempt_at: due,
-            lock: None,
-            head_key: None,
-            suspect_since: None,
-            canary_token: None,
-        };
+        let delivery = OpenDelivery::new(last.position.clone(), batch.then(ids), due);
         Some(Self { delivery, event_created_at: last.created_at, claimed: false })
     }
 

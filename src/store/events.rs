@@ -279,12 +279,12 @@ impl Store {
         Ok(keys.into_iter().collect())
     }
 
-    /// Calls `on_insert` as events of the topic are stored, until it returns false. It is also
-    /// called, with `false`, about once a second while none is.
+    /// Calls `on_insert` as events of the topic are stored, until the stream ends. It is
+    /// also called, with `false`, about once a second while none is.
     pub(crate) async fn watch_topic(
         &self,
         topic: &str,
-        mut on_insert: impl FnMut(bool) -> bool,
+        mut on_insert: impl FnMut(bool),
     ) -> Result<()> {
         let pipeline = [
             doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
@@ -301,7 +301,8 @@ impl Store {
             link.call_on(pool.clone(), CALL_DEADLINE, open).await?.with_type::<Document>();
         // Events stored before the stream opened have had no notice.
         let mut inserted = true;
-        while on_insert(inserted) && stream.is_alive() {
+        while stream.is_alive() {
+            on_insert(inserted);
             let next = async move { Ok((stream.next_if_any().await?.is_some(), stream)) };
             (inserted, stream) = link.call_on(pool.clone(), CALL_DEADLINE, next).await?;
         }

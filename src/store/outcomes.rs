@@ -11,29 +11,16 @@ use super::{
     indexes::{BY_ID, DELIVERIES_BY_EVENT},
     query::{merged, statement},
 };
-use crate::model::{EventId, Failure, FailureCode, LockToken, SubscriptionKey, new_uuid};
+use crate::model::{
+    EventId, Failing, Failure, FailureCode, LockToken, Outcome, SubscriptionKey, new_uuid,
+};
 
 /// The `expiresAt` of a delivery that must not expire yet: 9999-12-31. If one vanished before its
 /// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
 pub(super) const EXPIRY_HELD: DateTime = DateTime::from_millis(253_402_214_400_000);
 
-const OPEN_FIELDS: [&str; 5] =
-    ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "suspectSince"];
-
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Outcome {
-    Success,
-    /// Records a failure and queues the delivery again. A refund takes the attempt back.
-    Retry {
-        failure: Failure,
-        at: DateTime,
-        refund: bool,
-        suspect_since: Option<DateTime>,
-    },
-    DeadLetter(Failure),
-    /// Takes back a claim whose handler was never reached.
-    HandBack,
-}
+const OPEN_FIELDS: [&str; 6] =
+    ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "failingSince", "blame"];
 
 #[derive(Debug, Clone)]
 pub(crate) struct Completion {
@@ -82,7 +69,7 @@ impl Completion {
                 let error = doc! {"error": error_literal(failure)};
                 (merged(terminal(DeadLetter, now, expiry), error), Some(failure))
             }
-            Outcome::Retry { failure, at, refund, suspect_since } => {
+            Outcome::Retry { failure, at, refund, failing } => {
                 let mut fields = doc! {
                     "status": Pending, "updatedAt": now,
                     "attemptId": new_uuid(), "attemptCreatedAt": now, "nextAttemptAt": at,
@@ -90,8 +77,9 @@ impl Completion {
                 if *refund {
                     fields.insert("attempt", doc! {"$subtract": ["$attempt", 1]});
                 }
-                if let Some(since) = suspect_since {
-                    fields.insert("suspectSince", since);
+                if let Some(Failing { since, blame }) = failing {
+                    fields.insert("failingSince", since);
+                    fields.insert("blame", blame.map_or("$$REMOVE", |blame| blame.as_str()));
                 }
                 (fields, Some(failure))
             }

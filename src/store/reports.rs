@@ -7,11 +7,11 @@ use bson::{DateTime, RawDocumentBuf, doc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Result, Store,
+    Control, Result, Store,
     indexes::{BY_GROUP_AND_TOPIC, BY_ID},
     query::{by_key, collect, merged},
 };
-use crate::model::{SubscriptionKey, WorkerId};
+use crate::model::{SubscriptionKey, Trouble, WorkerId};
 
 /// Three times the longest wait between two reports.
 const REPORT_LIFETIME: Duration = Duration::from_secs(60);
@@ -40,7 +40,12 @@ pub struct WorkerReport {
     /// Deliveries that it has claimed and not yet ended.
     pub in_flight: i64,
     /// Set while the sink fails for everything.
-    pub outage: Option<Outage>,
+    pub outage: Option<Trouble>,
+    /// Set while, under `ordered`, the sink rejects one event after another.
+    pub rejecting: Option<Trouble>,
+    /// It makes fewer calls than it may, because the sink said it was busy or timed out.
+    #[serde(default)]
+    pub throttled: bool,
     pub last_error: Option<String>,
     /// Deliveries behind a failing ordering key fill the look-ahead.
     pub key_blocked: bool,
@@ -48,10 +53,12 @@ pub struct WorkerReport {
     pub updated_at: DateTime,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Outage {
-    pub since: DateTime,
-    pub cause: String,
+impl Control {
+    /// Whether these reports show a canary of the revision that is named.
+    pub fn canary_runs(&self, reports: &[WorkerReport]) -> bool {
+        let named = |it: &WorkerReport| it.canary && it.revision == self.canary_revision;
+        self.canary_revision.is_some() && reports.iter().any(named)
+    }
 }
 
 impl Store {

@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    consumer::Tuning,
     model::{Envelope, Invalid, SubscriptionKey, limits},
-    runtime::Tuning,
     sink::Format,
     store::{check_database, check_prefix},
 };

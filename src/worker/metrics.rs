@@ -11,23 +11,32 @@ use prometheus_client::{
 
 use super::{
     Probes,
-    supervisor::{State, Supervisor},
+    runner::{Runner, State},
 };
-use crate::runtime::Consumer;
+use crate::consumer::Consumer;
 
-pub(super) struct Metrics(pub Arc<[Arc<Supervisor>]>);
+pub(super) struct Metrics(pub Arc<[Arc<Runner>]>);
 
 impl Probes for Metrics {
     /// Ready once every subscription has connected and validated its indexes. Later trouble with
     /// MongoDB or the sink does not change that: no restart or rollout would mend it.
     fn readiness(&self) -> Result<(), String> {
-        let problem = |supervisor: &Arc<Supervisor>| match supervisor.state() {
+        let problem = |runner: &Arc<Runner>| match runner.state() {
             State::Running(_) => None,
-            State::Starting => Some(format!("{}: starting\n", supervisor.key())),
-            State::Failed(error) => Some(format!("{}: {error}\n", supervisor.key())),
+            State::Starting => Some(format!("{}: starting\n", runner.key())),
+            State::Failed(error) => Some(format!("{}: {error}\n", runner.key())),
         };
         let problems: String = self.0.iter().filter_map(problem).collect();
         if problems.is_empty() { Ok(()) } else { Err(problems) }
+    }
+
+    fn liveness(&self) -> Result<(), String> {
+        self.0.iter().filter_map(|runner| runner.running()).try_for_each(|running| {
+            running
+                .consumer
+                .liveness()
+                .map_err(|why| format!("{}: {why}\n", running.consumer.key()))
+        })
     }
 
     fn metrics(self: Arc<Self>) -> Registry {
@@ -43,7 +52,7 @@ fn gauge(value: impl Into<i64>) -> Box<dyn EncodeMetric> {
     Box::new(ConstGauge::new(value.into()))
 }
 
-const METRICS: [(&str, &str, Read); 14] = [
+const METRICS: [(&str, &str, Read); 16] = [
     ("calls_succeeded", "Calls that succeeded", |it| Box::new(it.stats().successes.clone())),
     ("calls_failed", "Calls that failed or were rejected", |it| {
         Box::new(it.stats().failures.clone())
@@ -66,6 +75,14 @@ const METRICS: [(&str, &str, Read); 14] = [
     }),
     ("in_flight", "Deliveries claimed and not yet ended", |it| gauge(it.report().in_flight)),
     ("breaker_open", "1 while every call fails", |it| gauge(it.report().outage.is_some())),
+    (
+        "rejecting",
+        "1 while an ordered subscription's events are rejected one after another",
+        |it| gauge(it.report().rejecting.is_some()),
+    ),
+    ("throttled", "1 while calls are held back for a busy or slow sink", |it| {
+        gauge(it.report().throttled)
+    }),
     ("key_blocked", "1 while a failing key fills the look-ahead", |it| {
         gauge(it.report().key_blocked)
     }),
@@ -78,7 +95,7 @@ const METRICS: [(&str, &str, Read); 14] = [
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let running: Vec<_> = self.0.iter().filter_map(|supervisor| supervisor.running()).collect();
+        let running: Vec<_> = self.0.iter().filter_map(|runner| runner.running()).collect();
         let Some(first) = running.first() else { return Ok(()) };
         for (name, help, read) in METRICS {
             let mut family =

@@ -4,8 +4,8 @@ mod config;
 mod metrics;
 mod probes;
 mod process;
+mod runner;
 mod secrets;
-mod supervisor;
 
 pub use config::{
     CONFIG_ENV, CONFIG_VERSION, HEALTH_PORT, HeaderSource, MongoConfig, SECRETS_DIR, SecretKey,
@@ -14,5 +14,5 @@ pub use config::{
 pub use probes::{Listen, ListenError};
 pub(crate) use probes::{Probes, serve_probes};
 pub use process::{Worker, WorkerError, serve, shutdown_signal};
+pub use runner::{Assignment, SECRETS_CHECK_INTERVAL};
 pub use secrets::Secrets;
-pub use supervisor::{Assignment, SECRETS_CHECK_INTERVAL};

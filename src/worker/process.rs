@@ -8,12 +8,12 @@ use tokio_util::sync::CancellationToken;
 use super::{
     CONFIG_ENV, HEALTH_PORT, Listen, ListenError, SECRETS_DIR, WorkerConfig,
     metrics::Metrics,
+    runner::{Assignment, Context, Runner},
     serve_probes,
-    supervisor::{Assignment, Context, Supervisor},
 };
 use crate::{
+    consumer::{Handler, Pool},
     model::{Invalid, SubscriptionKey},
-    runtime::{Handler, Pool},
     store::Error,
 };
 
@@ -73,15 +73,15 @@ impl Worker {
         let stopping = CancellationToken::new();
         let context =
             Arc::new(Context::new(self.handler, Pool::new(self.worker_count), stopping.clone()));
-        let supervise = |assignment| Arc::new(Supervisor::new(assignment, context.clone()));
-        let supervisors: Arc<[_]> = self.assignments.into_iter().map(supervise).collect();
+        let runner_of = |assignment| Arc::new(Runner::new(assignment, context.clone()));
+        let runners: Arc<[_]> = self.assignments.into_iter().map(runner_of).collect();
         let _probes = match self.listen {
-            Some(listen) => Some(serve_probes(listen, Metrics(supervisors.clone()).into()).await?),
+            Some(listen) => Some(serve_probes(listen, Metrics(runners.clone()).into()).await?),
             None => None,
         };
-        let running: Vec<_> = supervisors.iter().map(|it| tokio::spawn(it.clone().run())).collect();
+        let running: Vec<_> = runners.iter().map(|it| tokio::spawn(it.clone().run())).collect();
         let none_started = async {
-            let failures = join_all(supervisors.iter().map(|it| it.first_failure())).await;
+            let failures = join_all(runners.iter().map(|it| it.first_failure())).await;
             failures.into_iter().collect::<Option<Vec<_>>>()?.into_iter().next()
         };
         let result = tokio::select! {

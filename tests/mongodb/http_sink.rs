@@ -20,8 +20,8 @@ use axum::{
 use bson::{DateTime, doc};
 use pulse::{
     Event, NewEvent,
-    model::Verdict,
-    runtime::{Call, Handler},
+    consumer::{Call, Handler},
+    model::{Cause, Verdict},
     sink::{HttpSink, SinkOptions},
 };
 use serde_json::{Value, json};
@@ -73,14 +73,17 @@ async fn each_answer_has_its_outcome() {
     for n in [400, 413, 415, 422] {
         assert!(matches!(verdict(&url, n).await, Verdict::Reject(_)), "{n}");
     }
-    for n in [301, 307, 401, 404, 408, 429, 500, 503] {
-        let Verdict::Retry { failure, after, unavailable } = verdict(&url, n).await else {
+    for n in [301, 307, 401, 404, 408, 429, 500, 502, 503, 504] {
+        let Verdict::Retry { failure, after, cause } = verdict(&url, n).await else {
             panic!("{n}")
         };
         assert_eq!(failure.message, format!("{} because", StatusCode::from_u16(n).unwrap()));
-        assert_eq!((after, unavailable), (Some(Duration::from_secs(7)), matches!(n, 429 | 503)));
+        assert_eq!(
+            (after, cause == Cause::Busy),
+            (Some(Duration::from_secs(7)), [429, 502, 503, 504].contains(&n))
+        );
     }
-    assert_eq!(sink.requests().len(), 16, "a redirect was followed");
+    assert_eq!(sink.requests().len(), 18, "a redirect was followed");
     for (n, name) in [(HANG, "Timeout"), (RESET, "BrokenConnection")] {
         let found = verdict(&url, n).await;
         assert!(

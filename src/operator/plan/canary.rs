@@ -3,8 +3,8 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::{Database, Document, Load, Observation, Report};
+use crate::consumer::canary_may_take_deliveries;
 use crate::crd::{CanarySpec, CanaryStatus, Phase, RolloutStatus, Tally};
-use crate::model::DeliveryMode;
 
 pub enum Verdict {
     Promote(String),
@@ -32,7 +32,7 @@ pub fn revision_on_trial(
 fn takes_traffic(seen: &Observation, document: &Document) -> bool {
     let spec = &seen.resource.spec;
     (spec.sink.is_some() || spec.workers.image.is_some())
-        && document.settings.delivery == DeliveryMode::AtLeastOnce
+        && canary_may_take_deliveries(&document.settings.at_version(document.version))
 }
 
 /// Reports outlive their pods, and those of an earlier try at this revision must not count.

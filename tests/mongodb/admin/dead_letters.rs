@@ -73,7 +73,8 @@ async fn nothing_changes_without_consent_or_with_a_wrong_id() {
 async fn a_retry_keeps_the_event_id_has_all_its_retries_and_reports_what_expired() {
     let (db, ids) = three_dead().await;
     db.lose(&ids[7]).await;
-    let stale = doc! {"headKey": "k", "suspectSince": db.store.now(), "canaryToken": "t"};
+    let stale =
+        doc! {"headKey": "k", "blame": "event", "failingSince": db.store.now(), "canaryToken": "t"};
     db.collection("deliveries")
         .update_one(doc! {"eventId": &ids[1]}, doc! {"$set": stale})
         .await
@@ -85,7 +86,7 @@ async fn a_retry_keeps_the_event_id_has_all_its_retries_and_reports_what_expired
     );
     let queued = db.delivery(&ids[1]).await;
     assert!(
-        !["headKey", "suspectSince", "canaryToken", "expiresAt"]
+        !["headKey", "failingSince", "blame", "canaryToken", "expiresAt"]
             .iter()
             .any(|it| queued.contains_key(it))
     );

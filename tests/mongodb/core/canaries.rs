@@ -3,7 +3,7 @@
 use bson::doc;
 use pulse::{
     HandlerError, Received,
-    runtime::{Consumer, ConsumerOptions},
+    consumer::{Consumer, ConsumerOptions},
     store::Control,
 };
 

@@ -116,13 +116,13 @@ async fn a_paused_subscription_claims_nothing_until_it_is_resumed() {
     let pulse = db.pulse().await;
     db.store.declare_subscription(&db.key(), &quick().settings).await.unwrap();
     // With no settings of its own, as under the operator.
-    let (record, options) = (inbox.clone(), pulse::runtime::ConsumerOptions::default());
+    let (record, options) = (inbox.clone(), pulse::consumer::ConsumerOptions::default());
     let handler = pulse::handler(None, move |event| {
         record.record(&event);
         std::future::ready(Ok(()))
     });
     let worker =
-        pulse::runtime::Consumer::start(db.store.clone(), db.key(), options, Some(handler))
+        pulse::consumer::Consumer::start(db.store.clone(), db.key(), options, Some(handler))
             .await
             .unwrap();
     let paused = Control { paused: true, ..Default::default() };

@@ -1,0 +1,249 @@
+//! Takes each delivery from its claim to its stored outcome.
+//!
+//! The [`Dispatcher`] makes the decisions. [`Dispatch`] gives it the time, carries out what it says,
+//! and wakes the tasks that wait for it.
+
+mod call;
+mod claim;
+pub(super) mod claimer;
+pub(super) mod completer;
+mod dispatcher;
+pub(super) mod locks;
+mod pool;
+mod prefetch;
+#[cfg(test)]
+mod simulation;
+
+use std::{sync::Arc, time::Instant};
+
+pub(crate) use call::in_handler;
+pub(super) use claim::{Claim, EventSize, by_id, claim_pending};
+pub(super) use dispatcher::{Demand, Offer, Source};
+use parking_lot::Mutex;
+pub(super) use pool::HeldBytes;
+pub use pool::Pool;
+use tokio::sync::{Notify, mpsc};
+
+use self::{
+    call::Job,
+    dispatcher::{Action, Dispatcher, Role},
+    locks::Locks,
+    pool::Memory,
+};
+use super::{Handler, context::Context, pacer::Alarm, policy::Now};
+use crate::{
+    model::{Outcome, SinkTrouble},
+    store::{Completion, Subscription},
+};
+
+pub(super) struct Dispatch {
+    context: Arc<Context>,
+    /// Without one, the consumer only leads.
+    handler: Option<Arc<dyn Handler>>,
+    state: Mutex<State>,
+    memory: Arc<Memory>,
+    locks: Locks,
+    outcomes: mpsc::UnboundedSender<Completion>,
+    /// An offer may have become better.
+    changed: Notify,
+    timer_moved: Notify,
+    /// Rings when a pending delivery may have become due.
+    pub pending_due: Alarm,
+    /// Rings when an ordering key may have a new head.
+    pub heads_changed: Alarm,
+}
+
+struct State {
+    dispatcher: Dispatcher<Job>,
+    /// A task waits for room, and wants to hear when there is some.
+    room_is_wanted: bool,
+    timer: Option<Instant>,
+    /// What the log last said of the sink.
+    in_outage: bool,
+}
+
+impl Dispatch {
+    /// Also returns the queue of outcomes, for the [`completer`].
+    pub fn new(
+        context: Arc<Context>,
+        handler: Option<Arc<dyn Handler>>,
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Completion>) {
+        let options = &context.options;
+        let role =
+            Role { max_concurrency: options.tuning.max_concurrency, is_canary: options.canary };
+        let dispatcher = Dispatcher::new(role, fastrand::u64(..));
+        let (outcomes, queue) = mpsc::unbounded_channel();
+        let dispatch = Self {
+            state: State { dispatcher, room_is_wanted: false, timer: None, in_outage: false }
+                .into(),
+            memory: options.pool.memory(),
+            locks: Locks::default(),
+            changed: Notify::new(),
+            timer_moved: Notify::new(),
+            pending_due: Alarm::default(),
+            heads_changed: Alarm::default(),
+            context,
+            handler,
+            outcomes,
+        };
+        (Arc::new(dispatch), queue)
+    }
+
+    fn now(&self) -> Now {
+        Now { instant: Instant::now(), date: self.context.store.now() }
+    }
+
+    /// Asks the dispatcher something, or tells it something, and then does what it says.
+    fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Dispatcher<Job>, Now) -> T) -> T {
+        let (mut guard, mut actions) = (self.state.lock(), Vec::new());
+        let (state, now) = (&mut *guard, self.now());
+        let dispatcher = &mut state.dispatcher;
+        let before = dispatcher.mode();
+        dispatcher.set_memory(self.memory.usage());
+        let result = change(dispatcher, now);
+        dispatcher.poll(now, &mut actions);
+
+        if let Some(wake) = dispatcher.next_wake(now)
+            && state.timer.is_none_or(|timer| wake < timer)
+        {
+            state.timer = Some(wake);
+            self.timer_moved.notify_one();
+        }
+        let mode_changed = dispatcher.mode() != before;
+        if mode_changed || state.room_is_wanted && dispatcher.has_room() {
+            state.room_is_wanted = false;
+            self.changed.notify_waiters();
+        }
+        if mode_changed {
+            self.pending_due.ring();
+            self.heads_changed.ring();
+            self.log_outage(state);
+        }
+        drop(guard);
+        for action in actions {
+            match action {
+                Action::Call(attempt, job) => {
+                    drop(tokio::spawn(call::run(self.clone(), attempt, job)))
+                }
+                Action::Store(delivery, outcome, job) => {
+                    if let Outcome::DeadLetter(failure) = &outcome {
+                        self.context.stats.dead_letters.inc();
+                        let (subscription, event) = (&self.context.key, delivery.id().as_str());
+                        tracing::warn!(%subscription, ?event, error = ?failure.to_string(), "dead letter");
+                    }
+                    self.queue(job.completion(delivery.position.event_id, outcome));
+                }
+            }
+        }
+        result
+    }
+
+    fn log_outage(&self, state: &mut State) {
+        let (subscription, outage) = (&self.context.key, state.dispatcher.trouble().outage);
+        match (std::mem::replace(&mut state.in_outage, outage.is_some()), outage) {
+            (false, Some(outage)) => {
+                tracing::warn!(%subscription, cause = ?outage.cause, "every call fails; making one at a time");
+            }
+            (true, None) => tracing::info!(%subscription, "the outage is over"),
+            _ => {}
+        }
+    }
+
+    fn queue(&self, completion: Completion) {
+        // This fails only once the consumer has stopped, and then the lock expires.
+        self.outcomes.send(completion).ok();
+    }
+
+    /// Gives the dispatcher the time whenever it has asked for that. It never returns.
+    pub async fn keep_time(self: Arc<Self>) {
+        loop {
+            let timer = self.state.lock().timer;
+            tokio::select! {
+                () = self.timer_moved.notified() => {}
+                () = until(timer) => {
+                    self.state.lock().timer = None;
+                    self.with(|_, _| ());
+                }
+            }
+        }
+    }
+
+    /// Claims by this document from now on. With `None` nothing more is claimed.
+    pub fn follow(self: &Arc<Self>, subscription: Option<&Subscription>) {
+        let options = &self.context.options;
+        let permitted = subscription.filter(|it| {
+            self.handler.is_some()
+                && !options.is_paused(it)
+                && (!options.canary || it.control.canary_revision == options.revision)
+        });
+        self.with(|dispatcher, _| {
+            dispatcher.permit(permitted.map(|it| it.settings.clone().into()))
+        });
+    }
+
+    /// Stops claiming for good, and hands back what has not been called.
+    pub fn stop(self: &Arc<Self>) {
+        self.with(|dispatcher, _| dispatcher.stop());
+    }
+
+    /// After a stop, returns when all that was claimed has its outcome stored.
+    pub async fn idle(self: &Arc<Self>) {
+        loop {
+            let changed = self.changed.notified();
+            if self.with(|dispatcher, _| dispatcher.is_idle()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+
+    pub fn offer(self: &Arc<Self>, source: Source) -> Offer {
+        self.with(|dispatcher, now| dispatcher.offer(source, now))
+    }
+
+    /// Waits until the source may claim something.
+    pub async fn next_offer(self: &Arc<Self>, source: Source) -> Offer {
+        loop {
+            let changed = self.changed.notified();
+            let offer = {
+                let mut state = self.state.lock();
+                state.dispatcher.set_memory(self.memory.usage());
+                state.room_is_wanted |= !state.dispatcher.has_room();
+                state.dispatcher.offer(source, self.now())
+            };
+            if offer.total > 0 {
+                return offer;
+            }
+            tokio::select! {
+                () = changed => {}
+                () = until(offer.better_at) => {}
+            }
+        }
+    }
+
+    /// Discovery says whether it has more events than this worker can take.
+    pub fn discovery_has_more(self: &Arc<Self>, more: bool) {
+        self.with(|dispatcher, now| dispatcher.discovery_has_more(more, now));
+    }
+
+    /// What the leader needs to know, to decide how many deliveries to leave pending.
+    pub fn demand(&self) -> Demand {
+        self.state.lock().dispatcher.demand()
+    }
+
+    pub fn trouble(&self) -> SinkTrouble {
+        self.state.lock().dispatcher.trouble()
+    }
+
+    /// The deliveries that this worker has claimed and not yet ended.
+    pub fn claimed(&self) -> usize {
+        self.locks.count()
+    }
+}
+
+async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => tokio::time::sleep_until(time.into()).await,
+        None => std::future::pending().await,
+    }
+}

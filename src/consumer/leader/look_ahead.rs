@@ -1,0 +1,72 @@
+//! Bounds the pending deliveries, so that a huge backlog stays in `events`.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tokio::time::Instant;
+
+use super::Term;
+use crate::{
+    consumer::dispatch::Demand,
+    model::{LOOK_AHEAD, Settings},
+    store::Result,
+};
+
+/// The fewest batches, and the fewest deliveries kept for others by a leader that is fast itself.
+const SMALLEST: usize = 32;
+const RECOUNT_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct LookAhead {
+    /// Due and pending: the last count, and what was added since.
+    waiting: usize,
+    counted: Option<Instant>,
+    /// What other replicas have shown that they take.
+    taken_by_others: usize,
+    /// This worker's claims of pending deliveries, at the last count.
+    pending_claims: u64,
+}
+
+impl LookAhead {
+    pub fn new() -> Self {
+        Self { waiting: 0, counted: None, taken_by_others: SMALLEST, pending_claims: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting == 0
+    }
+
+    pub fn added(&mut self, deliveries: usize) {
+        self.waiting += deliveries;
+    }
+
+    /// How many pending deliveries to add. A fast leader adds only what other replicas take, since
+    /// claiming one back costs it a write more than inserting it claimed.
+    pub async fn room(
+        &mut self,
+        term: &Term,
+        settings: &Settings,
+        demand: Demand,
+    ) -> Result<usize> {
+        let usual = (LOOK_AHEAD / settings.batch_size.unwrap_or(1) as usize).max(SMALLEST);
+        let full = usual << demand.doublings;
+        let claimed_here = demand.pending_claims != self.pending_claims;
+        let stale = |at: Instant| {
+            !self.is_empty()
+                && (at.elapsed() >= RECOUNT_INTERVAL || claimed_here && !demand.is_fast)
+        };
+        if self.counted.is_none_or(stale) {
+            self.waiting = term.context.store.count_due(&term.context.key, full).await?;
+            (self.counted, self.pending_claims) = (Some(Instant::now()), demand.pending_claims);
+            if claimed_here {
+                self.taken_by_others = (self.taken_by_others / 2).max(SMALLEST);
+            } else if self.waiting < self.taken_by_others / 2 {
+                self.taken_by_others = (self.taken_by_others * 2).min(usual);
+            }
+        }
+        let target = if demand.is_fast { self.taken_by_others } else { full };
+        let room = target.saturating_sub(self.waiting);
+        // It is topped up by quarters, so that inserts stay grouped.
+        let room = if room >= target / 4 { room } else { 0 };
+        term.look_ahead_is_full.store(room == 0, Relaxed);
+        Ok(room)
+    }
+}

@@ -1,0 +1,216 @@
+//! The work that only the holder of the discovery lease does.
+
+mod discovery;
+mod legacy;
+mod look_ahead;
+mod maintenance;
+mod materialize;
+mod prepare;
+mod sequencer;
+mod sweep;
+mod unsettled;
+
+use std::{
+    fmt,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    task::JoinSet,
+    time::{Instant, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    context::{Context, ERROR_PAUSE},
+    dispatch::Dispatch,
+};
+use crate::{
+    model::LockToken,
+    store::{CALL_DEADLINE, LEASE_DURATION, Result, Subscription},
+};
+
+/// A leader gives up when discovery or ordering has not finished a step for this long. It leaves time
+/// for one call to miss its deadline and be made again.
+const LONGEST_STEP: Duration = CALL_DEADLINE.saturating_add(Duration::from_secs(5));
+/// At the end of a term, tasks that are still waiting for MongoDB after this long are dropped.
+const LONGEST_END: Duration = Duration::from_secs(5);
+
+/// The leader's tasks, for as long as one token holds the lease. Dropping it drops them.
+pub(super) struct Leadership {
+    term: Arc<Term>,
+    tasks: JoinSet<()>,
+}
+
+/// The time during which one token holds the lease, and what the leader's tasks tell each other.
+pub(super) struct Term {
+    context: Arc<Context>,
+    dispatch: Arc<Dispatch>,
+    token: LockToken,
+    /// When the last answered renewal was sent.
+    renewed: Mutex<Instant>,
+    ended: CancellationToken,
+    /// Events with no sequence come first, so ordering waits until their first page is queued.
+    legacy_queued: CancellationToken,
+    /// Cancelled when discovery has begun. Until then the settled mark may still move back.
+    prepared: CancellationToken,
+    discovery_step: Step,
+    ordering_step: Step,
+    /// Wakes discovery before its next poll.
+    new_events: Notify,
+    /// Set by the task that watches the change stream, while one is open.
+    is_streaming: AtomicBool,
+    /// Set by discovery.
+    look_ahead_is_full: AtomicBool,
+    /// Set by the sequencer.
+    all_heads_are_failing: AtomicBool,
+}
+
+/// Since when a task has been trying to finish its current step.
+#[derive(Default)]
+struct Step(Mutex<Option<Instant>>);
+
+impl Step {
+    /// A step that fails stays unfinished, so one that keeps failing is noticed like one that hangs.
+    async fn run<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        self.0.lock().get_or_insert_with(Instant::now);
+        step.await.inspect(|_| *self.0.lock() = None)
+    }
+
+    /// A long step says that it is getting on.
+    fn advanced(&self) {
+        let mut since = self.0.lock();
+        *since = since.map(|_| Instant::now());
+    }
+
+    fn is_stuck(&self) -> bool {
+        self.0.lock().is_some_and(|since| since.elapsed() > LONGEST_STEP)
+    }
+}
+
+/// Why a leader should give up the lease.
+pub(super) enum Fault {
+    Crashed(tokio::task::JoinError),
+    Stuck(&'static str),
+}
+
+impl Fault {
+    pub fn is_crash(&self) -> bool {
+        matches!(self, Self::Crashed(_))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Crashed(crash) => write!(f, "one of its tasks has crashed: {crash}"),
+            Self::Stuck(task) => {
+                write!(f, "{task} has made no progress for {} s", LONGEST_STEP.as_secs())
+            }
+        }
+    }
+}
+
+impl Leadership {
+    /// `asked` is when the write that took the lease was sent.
+    pub fn begin(
+        context: &Arc<Context>,
+        dispatch: &Arc<Dispatch>,
+        subscription: &Subscription,
+        asked: Instant,
+        stopping: &CancellationToken,
+    ) -> Option<Self> {
+        let term = Arc::new(Term {
+            context: context.clone(),
+            dispatch: dispatch.clone(),
+            token: subscription.lease.token.clone()?,
+            renewed: Mutex::new(asked),
+            ended: stopping.child_token(),
+            legacy_queued: CancellationToken::new(),
+            prepared: CancellationToken::new(),
+            discovery_step: Step::default(),
+            ordering_step: Step::default(),
+            new_events: Notify::new(),
+            is_streaming: false.into(),
+            look_ahead_is_full: false.into(),
+            all_heads_are_failing: false.into(),
+        });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(legacy::run(term.clone(), subscription.legacy_cursor()));
+        tasks.spawn(discovery::run(term.clone()));
+        tasks.spawn(sequencer::run(term.clone()));
+        tasks.spawn(maintenance::reap(term.clone()));
+        tasks.spawn(maintenance::clean(term.clone()));
+        tasks.spawn(maintenance::repair_indexes(term.clone()));
+        tasks.spawn(maintenance::guard_against_expiry(term.clone()));
+        if context.tuning().change_stream {
+            tasks.spawn(discovery::watch(term.clone()));
+        }
+        Some(Self { term, tasks })
+    }
+
+    pub fn term(&self) -> Weak<Term> {
+        Arc::downgrade(&self.term)
+    }
+
+    pub fn token(&self) -> &LockToken {
+        &self.term.token
+    }
+
+    pub fn renewed(&self, asked: Instant) {
+        *self.term.renewed.lock() = asked;
+    }
+
+    pub fn fault(&mut self) -> Option<Fault> {
+        let crash = std::iter::from_fn(|| self.tasks.try_join_next()).find_map(|ended| ended.err());
+        let steps =
+            [("discovery", &self.term.discovery_step), ("ordering", &self.term.ordering_step)];
+        let stuck = steps.into_iter().find(|(_, step)| step.is_stuck());
+        crash.map(Fault::Crashed).or(stuck.map(|(task, _)| Fault::Stuck(task)))
+    }
+
+    pub async fn end(mut self) -> LockToken {
+        self.term.ended.cancel();
+        timeout(LONGEST_END, async { while self.tasks.join_next().await.is_some() {} }).await.ok();
+        self.tasks.shutdown().await;
+        self.term.dispatch.discovery_has_more(false);
+        self.term.token.clone()
+    }
+}
+
+impl Term {
+    /// The deliveries behind failing ordering keys fill the look-ahead, so other keys wait too.
+    pub fn is_key_blocked(&self) -> bool {
+        self.all_heads_are_failing.load(Relaxed) && self.look_ahead_is_full.load(Relaxed)
+    }
+
+    /// False while the lease may have run out. If a renewal then succeeds, nobody came between.
+    fn is_certain(&self) -> bool {
+        self.renewed.lock().elapsed() < LEASE_DURATION
+    }
+
+    /// Waits for `signal`, and for the lease to be certain. False once the term has ended.
+    async fn wait(&self, signal: impl Future<Output = ()>) -> bool {
+        let wait = async {
+            signal.await;
+            while !self.is_certain() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        self.ended.run_until_cancelled(wait).await.is_some()
+    }
+
+    /// The wait that a step asked for, or a pause after its failure.
+    fn or_pause(&self, task: &str, step: Result<Duration>) -> Duration {
+        step.unwrap_or_else(|error| {
+            self.context.log_failure(task, &error);
+            ERROR_PAUSE
+        })
+    }
+}

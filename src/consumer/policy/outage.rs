@@ -1,0 +1,220 @@
+//! While the sink fails for everything, the worker makes one call at a time, called a probe. Its
+//! failure uses no retry, and the pauses between probes grow.
+//!
+//! Probes alternate between untried events and events that have failed. Several successes in a row
+//! end the outage. So does this pattern: newer events keep succeeding while older ones keep failing.
+//! It shows that the sink is well, and that the older events are a run of bad ones.
+
+use std::time::{Duration, Instant};
+
+use bson::DateTime;
+
+use super::{
+    Attempt, Now,
+    retry::{Cost, FailedCall},
+};
+use crate::model::{Among, Failure, Position, Trouble};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// Where each call may cost an event, the pauses start longer.
+const FIRST_COSTLY_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// One success could be luck.
+const SUCCESSES_THAT_END_IT: u32 = 4;
+/// With no success for this long, one probe uses an attempt. Otherwise a bad event that is taken for
+/// an outage would hold up the events behind it for ever.
+const CHARGE_INTERVAL: Duration = Duration::from_secs(600);
+
+pub(super) enum Progress {
+    Continues,
+    Over { bad_events_before: Option<Position> },
+}
+
+/// The probes of one kind of event.
+#[derive(Clone, Copy)]
+struct Probes {
+    failures: u32,
+    next: Instant,
+}
+
+/// Successes that no failure has contradicted. Only the failure of an older event does not.
+struct Recovery {
+    successes: u32,
+    oldest_success: Position,
+    newest_failure: Option<Position>,
+    /// How many of the successes came straight after such a failure.
+    contrasts: u32,
+    last_failed: bool,
+}
+
+pub(super) struct Outage {
+    since: DateTime,
+    cause: String,
+    /// False while every call has found no connection.
+    answered: bool,
+    untried: Probes,
+    failed: Probes,
+    untried_is_next: bool,
+    recovery: Option<Recovery>,
+    /// The failures since the last success, if there has been one.
+    failures_since_success: Option<u32>,
+    /// How many failures usually lie between two successes that turn out to be luck.
+    usual_failures: f64,
+    next_charge: Instant,
+}
+
+fn pause(first: Duration, doublings: f64) -> Duration {
+    first.mul_f64(doublings.min(16.0).exp2()).min(LONGEST_PAUSE)
+}
+
+impl Outage {
+    pub fn begin(now: Now) -> Self {
+        let probes = Probes { failures: 0, next: now.instant + FIRST_PAUSE };
+        Self {
+            since: now.date,
+            cause: String::new(),
+            answered: false,
+            untried: probes,
+            failed: probes,
+            untried_is_next: true,
+            recovery: None,
+            failures_since_success: None,
+            usual_failures: 0.0,
+            next_charge: now.instant + CHARGE_INTERVAL,
+        }
+    }
+
+    /// Notes a failure that the sink answered with.
+    pub fn note(&mut self, failure: &Failure) {
+        (self.answered, self.cause) = (true, failure.to_string());
+    }
+
+    pub fn is_only_unreachable(&self) -> bool {
+        !self.answered
+    }
+
+    /// `None` while the latest probes succeed.
+    pub fn report(&self) -> Option<Trouble> {
+        self.recovery.is_none().then(|| Trouble { since: self.since, cause: self.cause.clone() })
+    }
+
+    pub fn look_ahead_doublings(&self) -> u32 {
+        let failures = f64::from(self.untried.failures) / (1.0 + self.usual_failures);
+        if self.answered { (failures as u32 / 2).min(4) } else { 0 }
+    }
+
+    pub fn probes(&self) -> [(Among, Instant); 2] {
+        // The newest event is the likeliest to lie behind a run of bad ones. The oldest gets its turn
+        // too, so that it does not wait for ever on a sink that fails most calls.
+        let newest = self.recovery.is_some() || self.untried.failures.is_multiple_of(2);
+        let untried = if newest { Among::NewestUntried } else { Among::OldestUntried };
+        let (untried, failed) = ((untried, self.untried.next), (Among::Failed, self.failed.next));
+        if self.untried_is_next { [untried, failed] } else { [failed, untried] }
+    }
+
+    fn pause_after(&mut self, attempt: &Attempt, first: Duration, now: Now) {
+        let was_untried = attempt.delivery.is_untried();
+        self.untried_is_next = !was_untried;
+        let probes = if was_untried { &mut self.untried } else { &mut self.failed };
+        // A sink that takes one call in ten should not be left alone for seconds after ten failures.
+        let doublings = f64::from(probes.failures) / (1.0 + self.usual_failures);
+        *probes =
+            Probes { failures: probes.failures + 1, next: now.instant + pause(first, doublings) };
+    }
+
+    pub fn not_sent(&mut self, attempt: &Attempt, failure: &Failure, now: Now) {
+        self.cause = failure.to_string();
+        if attempt.is_probe {
+            self.pause_after(attempt, FIRST_COSTLY_PAUSE, now);
+        }
+    }
+
+    /// Notes the failure of a probe, and says what it costs.
+    pub fn failed(&mut self, call: &FailedCall, now: Now) -> Cost {
+        self.note(&call.failure);
+        let first =
+            if call.attempt.settings.at_most_once() { FIRST_COSTLY_PAUSE } else { FIRST_PAUSE };
+        self.pause_after(&call.attempt, first, now);
+        self.failures_since_success = self.failures_since_success.map(|count| count + 1);
+        let position = &call.attempt.delivery.position;
+        self.recovery.take_if(|recovery| *position > recovery.oldest_success);
+        if let Some(recovery) = &mut self.recovery {
+            recovery.newest_failure = recovery.newest_failure.take().max(Some(position.clone()));
+            recovery.last_failed = true;
+        }
+        if now.instant < self.next_charge || call.is_in_grace() {
+            return Cost::Outage;
+        }
+        self.next_charge = now.instant + CHARGE_INTERVAL;
+        Cost::LongOutage
+    }
+
+    pub fn succeeded(&mut self, attempt: &Attempt, now: Now) -> Progress {
+        if !attempt.is_probe {
+            return Progress::Continues;
+        }
+        let (position, probes) =
+            (&attempt.delivery.position, Probes { failures: 0, next: now.instant });
+        (self.untried, self.failed) = (probes, probes);
+        self.untried_is_next = !attempt.delivery.is_untried();
+        self.next_charge = now.instant + CHARGE_INTERVAL;
+        self.recovery.take_if(|it| it.newest_failure.as_ref().is_some_and(|it| position <= it));
+        let failures = self.failures_since_success.replace(0);
+        if let Some(failures) =
+            failures.filter(|_| self.recovery.is_none() && !attempt.settings.at_most_once())
+        {
+            self.usual_failures = (self.usual_failures * 3.0 + f64::from(failures)) / 4.0;
+        }
+        let recovery = self.recovery.get_or_insert_with(|| Recovery {
+            successes: 0,
+            oldest_success: position.clone(),
+            newest_failure: None,
+            contrasts: 0,
+            last_failed: false,
+        });
+        recovery.successes += 1;
+        recovery.contrasts += u32::from(std::mem::take(&mut recovery.last_failed));
+        recovery.oldest_success = position.min(&recovery.oldest_success).clone();
+        // The more luck a sink has shown, the more it takes to call its events bad.
+        let more = if recovery.contrasts > 1 { self.usual_failures.min(12.0) as u32 } else { 0 };
+        if recovery.successes < SUCCESSES_THAT_END_IT + more {
+            return Progress::Continues;
+        }
+        let is_bad_run = recovery.contrasts >= SUCCESSES_THAT_END_IT - 1;
+        Progress::Over { bad_events_before: is_bad_run.then(|| recovery.oldest_success.clone()) }
+    }
+}
+
+/// Rejections in a row under `ordered`. Each is believed, but the pauses between them grow, so that
+/// a sink that wrongly rejects everything makes dead letters slowly.
+#[derive(Default)]
+pub(super) struct Rejections {
+    count: u32,
+    /// Set from the second on, until the queue is empty.
+    run: Option<(Trouble, Instant)>,
+}
+
+impl Rejections {
+    pub fn add(&mut self, failure: &Failure, now: Now) {
+        /// Leaves time for the claim and the call, within the longest pause.
+        const LONGEST: Duration = Duration::from_secs(8);
+        self.count = self.count.saturating_add(1);
+        if self.count > 1 {
+            let since = self.run.as_ref().map_or(now.date, |(trouble, _)| trouble.since);
+            let next = now.instant + pause(FIRST_COSTLY_PAUSE, self.count.into()).min(LONGEST);
+            self.run = Some((Trouble { since, cause: failure.to_string() }, next));
+        }
+    }
+
+    pub fn next_call(&self) -> Option<Instant> {
+        self.run.as_ref().map(|(_, next)| *next)
+    }
+
+    pub fn report(&self) -> Option<Trouble> {
+        self.run.as_ref().map(|(trouble, _)| trouble.clone())
+    }
+
+    pub fn queue_is_empty(&mut self) {
+        self.run = None;
+    }
+}

@@ -1,0 +1,139 @@
+//! A consumer's figures, and the task that publishes them in MongoDB.
+
+use std::{sync::Arc, time::Duration};
+
+use bson::DateTime;
+use parking_lot::Mutex;
+use prometheus_client::metrics::{
+    counter::Counter,
+    histogram::{Histogram, exponential_buckets},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{context::Context, dispatch::Dispatch, leader::Term};
+use crate::{
+    model::{Event, SinkTrouble, Verdict},
+    store::WorkerReport,
+};
+
+const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+/// An unchanged report is written this often, to show that the worker lives.
+const KEEP_ALIVE: Duration = Duration::from_secs(20);
+
+/// Counts since the consumer started.
+pub struct Stats {
+    pub successes: Counter,
+    /// Calls that failed or were rejected.
+    pub failures: Counter,
+    pub not_sent: Counter,
+    /// Events in the calls that succeeded.
+    pub delivered_events: Counter,
+    pub dead_letters: Counter,
+    pub late_events: Counter,
+    pub call_seconds: Histogram,
+    /// From publishing to success.
+    pub delivery_seconds: Histogram,
+    last_error: Mutex<Option<String>>,
+    started_at: DateTime,
+}
+
+impl Stats {
+    pub(super) fn new(started_at: DateTime) -> Self {
+        Self {
+            successes: Counter::default(),
+            failures: Counter::default(),
+            not_sent: Counter::default(),
+            delivered_events: Counter::default(),
+            dead_letters: Counter::default(),
+            late_events: Counter::default(),
+            call_seconds: Histogram::new(exponential_buckets(0.001, 2.5, 13)),
+            delivery_seconds: Histogram::new(exponential_buckets(0.005, 3.0, 15)),
+            last_error: Mutex::new(None),
+            started_at,
+        }
+    }
+
+    pub(super) fn observe(
+        &self,
+        verdict: &Verdict,
+        took: Duration,
+        events: &[Arc<Event>],
+        now: DateTime,
+    ) {
+        self.call_seconds.observe(took.as_secs_f64());
+        match verdict {
+            Verdict::Success | Verdict::Partial(_) => &self.successes,
+            Verdict::NotSent(_) => &self.not_sent,
+            Verdict::Retry { .. } | Verdict::Reject(_) => &self.failures,
+        }
+        .inc();
+        if let Some(failure) = verdict.failure() {
+            *self.last_error.lock() = Some(failure.to_string());
+            return;
+        }
+        self.delivered_events.inc_by(events.len() as u64);
+        for event in events {
+            self.delivery_seconds
+                .observe(now.saturating_duration_since(event.created_at).as_secs_f64());
+        }
+    }
+}
+
+pub(super) fn current(
+    context: &Context,
+    dispatch: Option<&Dispatch>,
+    term: Option<&Term>,
+) -> WorkerReport {
+    let Context { stats, options, .. } = context;
+    let count = |counter: &Counter| counter.get() as i64;
+    let subscription = context.subscription();
+    let (config_version, paused) =
+        (subscription.settings.config_version, options.is_paused(&subscription));
+    let SinkTrouble { outage, rejecting, throttled } =
+        dispatch.map(Dispatch::trouble).unwrap_or_default();
+    WorkerReport {
+        id: context.id.clone(),
+        name: options.name.clone(),
+        revision: options.revision.clone(),
+        canary: options.canary,
+        leader: term.is_some(),
+        config_version,
+        paused,
+        successes: count(&stats.successes),
+        failures: count(&stats.failures) + count(&stats.not_sent),
+        dead_letters: count(&stats.dead_letters),
+        late_events: count(&stats.late_events),
+        in_flight: dispatch.map_or(0, Dispatch::claimed) as i64,
+        outage,
+        rejecting,
+        throttled,
+        last_error: stats.last_error.lock().clone(),
+        key_blocked: term.is_some_and(Term::is_key_blocked),
+        started_at: stats.started_at,
+        updated_at: context.store.now(),
+    }
+}
+
+pub(super) async fn run(
+    context: &Context,
+    current: impl Fn() -> WorkerReport,
+    until: &CancellationToken,
+) {
+    let mut saved: Option<WorkerReport> = None;
+    loop {
+        let report = current();
+        let news = saved.as_ref().is_none_or(|saved| {
+            report.updated_at.saturating_duration_since(saved.updated_at) >= KEEP_ALIVE
+                || *saved != WorkerReport { updated_at: saved.updated_at, ..report.clone() }
+        });
+        if news {
+            match context.store.save_report(&context.key, &report).await {
+                Ok(()) => saved = Some(report),
+                Err(error) => context.log_failure("reporting", &error),
+            }
+        }
+        if until.run_until_cancelled(tokio::time::sleep(REPORT_INTERVAL)).await.is_none() {
+            break;
+        }
+    }
+}
