@@ -8,15 +8,18 @@ use prometheus_client::metrics::{
     counter::Counter,
     histogram::{Histogram, exponential_buckets},
 };
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{context::Context, dispatch::Dispatch, leader::Term};
 use crate::{
-    model::{Event, SinkTrouble, Verdict},
+    model::{Event, LatestAnswers, SinkTrouble, Verdict},
     store::WorkerReport,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
+/// While a failure waits for evidence, reports are written and read this often.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(400);
 /// An unchanged report is written this often, to show that the worker lives.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
@@ -107,6 +110,7 @@ pub(super) fn current(
         outage,
         rejecting,
         throttled,
+        latest_answers: dispatch.map(Dispatch::latest_answers).unwrap_or_default(),
         last_error: stats.last_error.lock().clone(),
         key_blocked: term.is_some_and(Term::is_key_blocked),
         started_at: stats.started_at,
@@ -114,8 +118,10 @@ pub(super) fn current(
     }
 }
 
+/// Publishes this worker's report, and reads the others' while the policy needs their answers.
 pub(super) async fn run(
     context: &Context,
+    dispatch: &Arc<Dispatch>,
     current: impl Fn() -> WorkerReport,
     until: &CancellationToken,
 ) {
@@ -132,7 +138,21 @@ pub(super) async fn run(
                 Err(error) => context.log_failure("reporting", &error),
             }
         }
-        if until.run_until_cancelled(tokio::time::sleep(REPORT_INTERVAL)).await.is_none() {
+        if dispatch.wants_others_answers() {
+            match context.store.worker_reports(&context.key).await {
+                Ok(reports) => {
+                    let others = reports.into_iter().filter(|it| it.id != context.id && !it.canary);
+                    let answers = others.map(|it| it.latest_answers).reduce(LatestAnswers::merged);
+                    dispatch.hear_from_others(answers.unwrap_or_default());
+                }
+                Err(error) => context.log_failure("reading the other workers' reports", &error),
+            }
+        }
+        let pause = async {
+            sleep(SHORTEST_INTERVAL).await;
+            timeout(REPORT_INTERVAL - SHORTEST_INTERVAL, dispatch.evidence_wanted.notified()).await
+        };
+        if until.run_until_cancelled(pause).await.is_none() {
             break;
         }
     }

@@ -82,6 +82,10 @@ impl OpenDelivery {
         self.attempt == 0 && self.failing.is_none()
     }
 
+    pub fn blame(&self) -> Option<Blame> {
+        self.failing?.blame
+    }
+
     /// The number of the attempt that a claim of it begins, counting from 1.
     pub fn next_attempt(&self) -> u32 {
         self.attempt.saturating_add(1)

@@ -36,7 +36,7 @@ pub use settings::{DeclaredSettings, DeliveryMode, OffsetReset, Settings};
 pub use stored_settings::StoredSettings;
 #[cfg(test)]
 pub(crate) use testing::{damaged, seeded};
-pub use trouble::{SinkTrouble, Trouble};
+pub use trouble::{LatestAnswers, SinkTrouble, Trouble};
 pub(crate) use verdict::truncate;
 pub use verdict::{Cause, Failure, FailureCode, Verdict};
 pub use version::{Difference, VersionDecision, decide_version};

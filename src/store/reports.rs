@@ -11,7 +11,7 @@ use super::{
     indexes::{BY_GROUP_AND_TOPIC, BY_ID},
     query::{by_key, collect, merged},
 };
-use crate::model::{SubscriptionKey, Trouble, WorkerId};
+use crate::model::{LatestAnswers, SubscriptionKey, Trouble, WorkerId};
 
 /// Three times the longest wait between two reports.
 const REPORT_LIFETIME: Duration = Duration::from_secs(60);
@@ -46,6 +46,8 @@ pub struct WorkerReport {
     /// It makes fewer calls than it may, because the sink said it was busy or timed out.
     #[serde(default)]
     pub throttled: bool,
+    #[serde(default)]
+    pub latest_answers: LatestAnswers,
     pub last_error: Option<String>,
     /// Deliveries behind a failing ordering key fill the look-ahead.
     pub key_blocked: bool,

@@ -14,7 +14,7 @@ use std::{
 use super::prefetch::Prefetch;
 use crate::{
     consumer::policy::{Allowance, Attempt, CallNumber, Now, Policy, canary},
-    model::{Among, OpenDelivery, Outcome, Selection, Settings, SinkTrouble, Verdict},
+    model::{Among, LatestAnswers, OpenDelivery, Outcome, Selection, Settings, Verdict},
 };
 
 /// A claimed delivery is handed back if its call has not begun by then.
@@ -183,8 +183,13 @@ impl<J> Dispatcher<J> {
         }
     }
 
-    pub fn trouble(&self) -> SinkTrouble {
-        self.policy.trouble()
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    /// Tells the policy what the other replicas' sinks have answered.
+    pub fn hear_from_others(&mut self, answers: LatestAnswers) {
+        self.policy.hear_from_others(answers);
     }
 
     pub fn is_probing(&self) -> bool {

@@ -32,7 +32,7 @@ use self::{
 };
 use super::{Handler, context::Context, pacer::Alarm, policy::Now};
 use crate::{
-    model::{Outcome, SinkTrouble},
+    model::{LatestAnswers, Outcome, SinkTrouble},
     store::{Completion, Subscription},
 };
 
@@ -47,6 +47,8 @@ pub(super) struct Dispatch {
     /// An offer may have become better.
     changed: Notify,
     timer_moved: Notify,
+    /// Notified while a failure waits for evidence.
+    pub evidence_wanted: Notify,
     /// Rings when a pending delivery may have become due.
     pub pending_due: Alarm,
     /// Rings when an ordering key may have a new head.
@@ -80,6 +82,7 @@ impl Dispatch {
             locks: Locks::default(),
             changed: Notify::new(),
             timer_moved: Notify::new(),
+            evidence_wanted: Notify::new(),
             pending_due: Alarm::default(),
             heads_changed: Alarm::default(),
             context,
@@ -108,6 +111,9 @@ impl Dispatch {
         {
             state.timer = Some(wake);
             self.timer_moved.notify_one();
+        }
+        if dispatcher.policy().awaits_evidence() {
+            self.evidence_wanted.notify_one();
         }
         let mode_changed = dispatcher.mode() != before;
         if mode_changed || state.room_is_wanted && dispatcher.has_room() {
@@ -139,7 +145,8 @@ impl Dispatch {
     }
 
     fn log_outage(&self, state: &mut State) {
-        let (subscription, outage) = (&self.context.key, state.dispatcher.trouble().outage);
+        let (subscription, outage) =
+            (&self.context.key, state.dispatcher.policy().trouble().outage);
         match (std::mem::replace(&mut state.in_outage, outage.is_some()), outage) {
             (false, Some(outage)) => {
                 tracing::warn!(%subscription, cause = ?outage.cause, "every call fails; making one at a time");
@@ -232,7 +239,21 @@ impl Dispatch {
     }
 
     pub fn trouble(&self) -> SinkTrouble {
-        self.state.lock().dispatcher.trouble()
+        self.state.lock().dispatcher.policy().trouble()
+    }
+
+    pub fn latest_answers(&self) -> LatestAnswers {
+        self.state.lock().dispatcher.policy().latest_answers().clone()
+    }
+
+    /// Whether the other replicas' answers could change a decision or the status.
+    pub fn wants_others_answers(&self) -> bool {
+        let dispatcher = &self.state.lock().dispatcher;
+        dispatcher.policy().awaits_evidence() || dispatcher.is_probing()
+    }
+
+    pub fn hear_from_others(self: &Arc<Self>, answers: LatestAnswers) {
+        self.with(|dispatcher, _| dispatcher.hear_from_others(answers));
     }
 
     /// The deliveries that this worker has claimed and not yet ended.

@@ -1,7 +1,7 @@
 //! Finds how many calls at once a sink handles best, once its calls have begun to time out.
 //!
-//! The limit is halved for as long as that delivers more, and from time to time it is doubled on
-//! trial. A step that delivers less is taken back. Time-outs count only if the calls that succeed are
+//! The limit is halved for as long as that delivers more, and from time to time it is doubled or
+//! halved on trial. A step that delivers less is taken back. Time-outs count only if the calls that succeed are
 //! slow too, so events that time out by themselves do not slow the others.
 //!
 //! After any outage, calls start again from one, with one more for each success.
@@ -29,6 +29,7 @@ pub(super) struct ConcurrencyLimit {
     resuming: usize,
     /// The step on trial, with the limit before it and the most deliveries a second in this series of steps.
     trial: Option<(Step, usize, f64)>,
+    next_trial: Step,
     rest_until: Option<Instant>,
     /// Calls that began before the limit last changed say nothing about it.
     changed_at: Option<Instant>,
@@ -54,6 +55,7 @@ impl ConcurrencyLimit {
             limit: most,
             resuming: most,
             trial,
+            next_trial: Step::Double,
             rest_until,
             changed_at,
             last_timeout,
@@ -85,8 +87,7 @@ impl ConcurrencyLimit {
         } else {
             self.resuming = (self.resuming + 1).min(self.most);
         }
-        let is_known_bad =
-            attempt.delivery.failing.is_some_and(|it| it.blame == Some(Blame::Event));
+        let is_known_bad = attempt.delivery.blame() == Some(Blame::Event);
         if attempt.is_probe
             || timed_out && is_known_bad
             || self.changed_at.is_some_and(|at| attempt.began < at)
@@ -129,7 +130,7 @@ impl ConcurrencyLimit {
             }
             Some((Step::Double, ..)) => Some(Step::Double),
             None if overloaded && (rested || round.answers == 0) => Some(Step::Halve),
-            None if rested && self.is_lowered() => Some(Step::Double),
+            None if rested && self.is_lowered() => Some(self.next_trial),
             None => return,
         };
         let limit = match next {
@@ -137,6 +138,8 @@ impl ConcurrencyLimit {
             Some(Step::Double) => (self.limit * 2).min(self.most),
             None => undone.map_or(self.limit, |(_, limit, _)| limit),
         };
+        let too_many = undone.is_some_and(|(step, ..)| step == Step::Double) && limit > 1;
+        self.next_trial = if too_many { Step::Halve } else { Step::Double };
         let best = trial.map_or(per_second, |(.., best)| per_second.max(best));
         self.trial = next.filter(|_| limit != self.limit).map(|step| (step, self.limit, best));
         (self.limit, self.changed_at, self.rest_until) = (limit, Some(now), Some(now + REST));

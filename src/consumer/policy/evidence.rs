@@ -7,7 +7,7 @@
 //! Only calls that began later are evidence: one that was under way as the sink broke proves nothing.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
@@ -15,9 +15,10 @@ use bson::DateTime;
 
 use super::{
     Attempt, CallNumber, Now,
+    calls::{Answers, Calls},
     retry::{Cost, FailedCall},
 };
-use crate::model::{Blame, EventId, Failure, Ordering, Position};
+use crate::model::{Blame, EventId, Failing, Failure, LatestAnswers, Position};
 
 /// How long a failure waits for evidence.
 const WAIT: Duration = Duration::from_secs(1);
@@ -44,26 +45,22 @@ struct Waiting {
     later: Answers,
 }
 
-#[derive(Default, Clone, Copy)]
-struct Answers {
-    successes: usize,
-    failures: usize,
-}
-
 #[derive(Default)]
 pub(super) struct Evidence {
     /// The latest call to begin, of those that have succeeded.
     last_success: CallNumber,
-    last_success_at: Option<DateTime>,
+    /// For the other replicas, and from them.
+    pub own_answers: LatestAnswers,
+    pub others_answers: LatestAnswers,
     /// The events that have failed in calls that began after it.
-    failed_since: BTreeMap<EventId, CallNumber>,
+    failed_since: BTreeMap<EventId, (CallNumber, DateTime)>,
     /// The longest such row that a success has ended since the last outage.
     longest_row: usize,
     /// Set while the row is too long: its first call, when it became so, and the failure that made it so.
     suspicion: Option<(CallNumber, Instant, Failure)>,
     waiting: Vec<Waiting>,
-    /// The latest answers, for a slow call that fails after later ones have ended.
-    recent: VecDeque<(CallNumber, bool)>,
+    /// When the latest calls succeeded that were no probes, the oldest first.
+    successes_at: [Option<DateTime>; ENOUGH_SUCCESSES],
     /// Probes have shown that the events before this position are bad.
     bad_run: Option<(Position, Instant)>,
 }
@@ -72,8 +69,8 @@ impl Evidence {
     pub fn succeeded(&mut self, attempt: &Attempt, now: Now) {
         if attempt.number > self.last_success {
             self.longest_row = self.longest_row.max(self.failed_since.len());
-            (self.last_success, self.last_success_at) = (attempt.number, Some(now.date));
-            self.failed_since.retain(|_, number| *number > attempt.number);
+            (self.last_success, self.own_answers.success_at) = (attempt.number, Some(now.date));
+            self.failed_since.retain(|_, (number, _)| *number > attempt.number);
             if !self.row_is_too_long() {
                 self.suspicion = None;
             }
@@ -83,17 +80,25 @@ impl Evidence {
         {
             *end = attempt.delivery.position.clone();
         }
-        self.count(attempt.number, true);
+        if !attempt.is_probe {
+            self.successes_at.rotate_left(1);
+            self.successes_at[ENOUGH_SUCCESSES - 1] = Some(now.date);
+        }
+        self.count(attempt.number, true, now);
     }
 
-    fn count(&mut self, number: CallNumber, succeeded: bool) {
-        const REMEMBERED: usize = 32;
-        let earlier = self.waiting.iter_mut().filter(|it| it.call.attempt.number < number);
-        earlier.for_each(|waiting| waiting.later.add(succeeded));
-        if self.recent.len() == REMEMBERED {
-            self.recent.pop_front();
+    fn count(&mut self, number: CallNumber, succeeded: bool, now: Now) {
+        for waiting in self.waiting.iter_mut().filter(|it| it.call.attempt.number < number) {
+            waiting.later.add(succeeded);
+            // Before a dead letter is made, more evidence is worth waiting for while it keeps coming.
+            if waiting.call.would_be_final() {
+                waiting.until = (now.instant + WAIT).min(waiting.call.at.instant + LONGEST_WAIT);
+            }
         }
-        self.recent.push_back((number, succeeded));
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     pub fn outage_ended(&mut self, bad_events_before: Option<Position>, now: Now) {
@@ -106,47 +111,54 @@ impl Evidence {
         let delivery = &call.attempt.delivery;
         let in_run =
             |(end, until): &(Position, Instant)| delivery.position < *end && now.instant < *until;
+        let others_succeeded = |failing: Failing| self.successes_at[0] > Some(failing.since);
         !call.is_in_grace()
-            && (delivery.failing.is_some_and(|it| it.blame == Some(Blame::Event))
+            && (delivery.blame() == Some(Blame::Event)
+                || delivery.attempt > 0 && delivery.failing.is_some_and(others_succeeded)
                 || self.bad_run.as_ref().is_some_and(in_run))
     }
 
-    pub fn failed(&mut self, call: FailedCall, now: Now) -> Finding {
+    /// Whether this failure says something new about the sink. A retry does not if its first failure has
+    /// been counted. One that was refunded does, since it may show that an outage is back.
+    pub fn counts_against_sink(&self, call: &FailedCall, now: Now) -> bool {
+        let delivery = &call.attempt.delivery;
+        let was_refunded = delivery.blame() == Some(Blame::Sink) && !call.is_in_grace();
+        (delivery.is_untried() || was_refunded) && !self.is_known_bad(call, now)
+    }
+
+    /// `later` has the answers so far to the calls that began after this one.
+    pub fn failed(&mut self, call: FailedCall, later: Answers, now: Now) -> Finding {
         if self.is_known_bad(&call, now) {
             return Finding::Judged(call.into(), Cost::Charged(Some(Blame::Event)));
         }
-        let Attempt { number, delivery, settings, .. } = &call.attempt;
-        let blamed_on_sink = delivery.failing.filter(|it| it.blame == Some(Blame::Sink));
-        // Perhaps another replica saw the outage begin, or this process has restarted since.
-        let still_failing = blamed_on_sink.is_some_and(|it| self.last_success_at < Some(it.since));
-        // A retry is no news if its first failure has been counted. One that was refunded for an
-        // outage is, since it may show that the outage is back.
-        let is_news = delivery.is_untried() || blamed_on_sink.is_some() && !call.is_in_grace();
+        let Attempt { number, delivery, .. } = &call.attempt;
+        // The sink keeps saying that it is busy. On a quiet topic no second event comes to confirm it.
+        let no_success_since = |it: Failing| self.own_answers.success_at < Some(it.since);
+        let still_busy = call.is_in_grace() && delivery.failing.is_some_and(no_success_since);
+        let is_news = self.counts_against_sink(&call, now);
         if is_news {
-            self.count(*number, false);
+            self.count(*number, false, now);
+            self.own_answers.add_failure(delivery.id().clone(), now.date);
             if *number > self.last_success {
-                self.failed_since.insert(delivery.id().clone(), *number);
+                self.failed_since.insert(delivery.id().clone(), (*number, now.date));
             }
         }
-        if still_failing {
+        if still_busy {
             let failure = call.failure.clone();
             return Finding::Outage(failure, self.all_waiting().chain([call]).collect());
         }
         if is_news && *number > self.last_success && self.row_is_too_long() {
-            let first = self.failed_since.values().min().map_or(*number, |first| *first);
+            let first = self.failed_since.values().min().map_or(*number, |first| first.0);
             self.suspicion.get_or_insert_with(|| (first, now.instant, call.failure.clone()));
         }
         if call.is_in_grace() {
             return Finding::Judged(call.into(), Cost::Refunded);
         }
-        let wait = match call.scheduled_wait().filter(|_| !call.is_rejection()) {
-            _ if settings.ordering() == Some(Ordering::Total) => Duration::ZERO,
+        let wait = match call.scheduled_wait().filter(|_| !call.would_be_final()) {
             // The wait for evidence does not delay the retry.
             Some(scheduled) => scheduled.min(WAIT),
             None => WAIT,
         };
-        let mut later = Answers::default();
-        self.recent.iter().filter(|it| it.0 > *number).for_each(|it| later.add(it.1));
         self.waiting.push(Waiting { call, until: now.instant + wait, later });
         Finding::NotYet
     }
@@ -166,43 +178,47 @@ impl Evidence {
         self.waiting.drain(..).map(|waiting| waiting.call)
     }
 
-    /// A second event has failed, and no call that began after this one has succeeded.
+    /// A second event has failed, here or at another replica, and no call has succeeded in between.
     fn looks_like_outage(&self, waiting: &Waiting) -> bool {
-        waiting.call.attempt.number > self.last_success && self.failed_since.len() > 1
+        let LatestAnswers { success_at, failures } = &self.others_answers;
+        let here = self.failed_since.iter().map(|(event, (_, at))| (event, at));
+        let elsewhere = failures.iter().map(|(event, at)| (event, at));
+        let elsewhere = elsewhere.filter(|(_, at)| Some(**at) > self.own_answers.success_at);
+        let mut failed =
+            here.chain(elsewhere).filter(|(_, at)| Some(**at) > *success_at).map(|it| it.0);
+        let first = failed.next();
+        waiting.call.attempt.number > self.last_success && failed.any(|event| Some(event) != first)
     }
 
-    /// `running` is the latest call to begin, of those in flight.
-    fn deadline(&self, waiting: &Waiting, running: Option<CallNumber>) -> Instant {
+    fn deadline(&self, waiting: &Waiting, calls: &Calls) -> Instant {
         let FailedCall { attempt, at, .. } = &waiting.call;
-        match waiting.later {
-            Answers { successes, failures } if successes >= ENOUGH_SUCCESSES.max(failures) => {
-                at.instant
-            }
-            _ if running > Some(attempt.number) && self.looks_like_outage(waiting) => {
-                at.instant + LONGEST_WAIT
-            }
-            _ => waiting.until,
+        if waiting.later.are_enough() {
+            at.instant
+        } else if calls.any_running_after(attempt.number) && self.looks_like_outage(waiting) {
+            at.instant + LONGEST_WAIT
+        } else {
+            waiting.until
         }
     }
 
     /// When the suspicion of an outage becomes a finding, unless a call succeeds first.
-    fn confirmed_at(&self, running: Option<CallNumber>) -> Option<Instant> {
+    fn confirmed_at(&self, calls: &Calls) -> Option<Instant> {
         let (first, since, _) = self.suspicion.as_ref()?;
-        Some(if running > Some(*first) { *since + LONGEST_WAIT } else { *since })
+        Some(if calls.any_running_after(*first) { *since + LONGEST_WAIT } else { *since })
     }
 
-    pub fn next_review(&self, running: Option<CallNumber>) -> Option<Instant> {
-        let deadlines = self.waiting.iter().map(|waiting| self.deadline(waiting, running));
-        deadlines.chain(self.confirmed_at(running)).min()
+    pub fn next_review(&self, calls: &Calls) -> Option<Instant> {
+        let deadlines = self.waiting.iter().map(|waiting| self.deadline(waiting, calls));
+        deadlines.chain(self.confirmed_at(calls)).min()
     }
 
     /// Makes one finding that has waited long enough.
-    pub fn review(&mut self, running: Option<CallNumber>, now: Now) -> Finding {
-        let confirmed = self.confirmed_at(running).is_some_and(|at| at <= now.instant);
+    pub fn review(&mut self, calls: &Calls, now: Now) -> Finding {
+        let confirmed = self.confirmed_at(calls).is_some_and(|at| at <= now.instant);
         if let Some((.., failure)) = self.suspicion.take_if(|_| confirmed) {
             return Finding::Outage(failure, self.all_waiting().collect());
         }
-        let due = self.waiting.iter().position(|it| self.deadline(it, running) <= now.instant);
+        let due = self.waiting.iter().position(|it| self.deadline(it, calls) <= now.instant);
         let Some(index) = due else { return Finding::NotYet };
         if self.looks_like_outage(&self.waiting[index]) {
             return Finding::Outage(
@@ -212,9 +228,9 @@ impl Evidence {
         }
         let waiting = self.waiting.swap_remove(index);
         let cost = match waiting.later {
-            Answers { successes: 0, .. } => Cost::Charged(None),
-            Answers { successes, failures } if successes >= failures => {
-                Cost::Charged(Some(Blame::Event))
+            later if later.are_enough() => Cost::Charged(Some(Blame::Event)),
+            Answers { successes, failures } if successes == 0 || successes >= failures => {
+                Cost::Charged(None)
             }
             _ => Cost::Refunded,
         };
@@ -223,6 +239,11 @@ impl Evidence {
 }
 
 impl Answers {
+    /// They show that the sink is succeeding for other events.
+    fn are_enough(self) -> bool {
+        self.successes >= ENOUGH_SUCCESSES.max(self.failures)
+    }
+
     fn add(&mut self, succeeded: bool) {
         *if succeeded { &mut self.successes } else { &mut self.failures } += 1;
     }

@@ -12,6 +12,7 @@
 //! | `retry` | When is a failed delivery tried again, and when is it a dead letter? |
 //! | `canary` | How does a canary differ from a stable worker? |
 
+mod calls;
 pub(super) mod canary;
 mod concurrency;
 mod evidence;
@@ -20,23 +21,24 @@ mod rate;
 mod retry;
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use bson::DateTime;
 
-pub(super) use self::retry::outcome_of_lost_lock;
+pub(super) use self::{calls::CallNumber, retry::outcome_of_lost_lock};
 use self::{
+    calls::Calls,
     concurrency::ConcurrencyLimit,
     evidence::{Evidence, Finding},
     outage::{Outage, Progress},
     rate::RateLimit,
-    retry::{Cost, FailedCall},
+    retry::{Backoff, Cost, FailedCall},
 };
 use crate::model::{
-    Among, Blame, Cause, OpenDelivery, Ordering, Outcome, Position, Settings, SinkTrouble, Verdict,
+    Among, Blame, Cause, LatestAnswers, OpenDelivery, Ordering, Outcome, Settings, SinkTrouble,
+    Verdict,
 };
 
 /// For this long after an event's first failure, an answer that says "busy" uses no retry.
@@ -50,9 +52,6 @@ pub(super) struct Now {
     /// MongoDB's clock, for the times that are stored.
     pub date: DateTime,
 }
-
-/// Calls are numbered in the order in which they begin.
-pub(super) type CallNumber = u64;
 
 /// A call that has begun.
 #[derive(Debug)]
@@ -80,14 +79,13 @@ pub(super) enum Allowance {
 
 pub(super) struct Policy {
     is_canary: bool,
-    calls_begun: CallNumber,
-    in_flight: BTreeSet<CallNumber>,
+    calls: Calls,
+    backoff: Backoff,
     evidence: Evidence,
     outage: Option<Outage>,
     rejections: outage::Rejections,
     rate: RateLimit,
     concurrency: ConcurrencyLimit,
-    random: fastrand::Rng,
     decided: Vec<(Attempt, Outcome)>,
 }
 
@@ -95,14 +93,13 @@ impl Policy {
     pub fn new(max_concurrency: usize, is_canary: bool, seed: u64) -> Self {
         Self {
             is_canary,
-            calls_begun: 0,
-            in_flight: BTreeSet::new(),
+            calls: Calls::default(),
+            backoff: Backoff::new(seed),
             evidence: Evidence::default(),
             outage: None,
             rejections: Default::default(),
             rate: RateLimit::default(),
             concurrency: ConcurrencyLimit::new(max_concurrency),
-            random: fastrand::Rng::with_seed(seed),
             decided: Vec::new(),
         }
     }
@@ -131,13 +128,16 @@ impl Policy {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.in_flight.len()
+        self.calls.in_flight()
     }
 
     /// What the status should say of the sink.
     pub fn trouble(&self) -> SinkTrouble {
         SinkTrouble {
-            outage: self.outage.as_ref().and_then(Outage::report),
+            outage: self
+                .outage
+                .as_ref()
+                .and_then(|it| it.report(self.evidence.others_answers.success_at)),
             rejecting: self.rejections.report(),
             throttled: self.rate.per_second().is_some() || self.concurrency.is_lowered(),
         }
@@ -150,22 +150,20 @@ impl Policy {
     }
 
     pub fn begin(&mut self, delivery: OpenDelivery, settings: Arc<Settings>, now: Now) -> Attempt {
-        self.calls_begun += 1;
-        self.in_flight.insert(self.calls_begun);
         self.rate.call_began(now.instant);
         Attempt {
-            number: self.calls_begun,
+            number: self.calls.begin(),
             delivery,
             settings,
             began: now.instant,
-            concurrency: self.in_flight.len(),
+            concurrency: self.calls.in_flight(),
             is_probe: self.outage.is_some(),
         }
     }
 
     /// Ends a call that never reached the handler, and so says nothing about the sink.
     pub fn withdraw(&mut self, attempt: Attempt, outcome: Outcome) {
-        self.in_flight.remove(&attempt.number);
+        self.calls.did_not_succeed(attempt.number, false);
         self.decided.push((attempt, outcome));
     }
 
@@ -174,11 +172,11 @@ impl Policy {
         if self.is_canary {
             return self.withdraw(attempt, canary::outcome(verdict, now.date));
         }
-        self.in_flight.remove(&attempt.number);
         if !matches!(verdict, Verdict::NotSent(_)) {
             // Something answers again. The answer itself shows whether the sink is failing.
             self.outage.take_if(|outage| attempt.is_probe && outage.is_only_unreachable());
-            self.rate.observe(&attempt, &verdict, now.instant);
+            let retries_succeed = self.backoff.retries_succeed(now.instant);
+            self.rate.observe(&attempt, &verdict, retries_succeed, now.instant);
             self.concurrency.observe(&attempt, &verdict, now.instant);
         }
         let (failure, cause, least_wait) = match verdict {
@@ -190,7 +188,7 @@ impl Policy {
                 self.concurrency.start_again(now.instant);
                 let outage = self.outage.get_or_insert_with(|| Outage::begin(now));
                 outage.not_sent(&attempt, &failure, now);
-                return self.decided.push((attempt, Outcome::HandBack));
+                return self.withdraw(attempt, Outcome::HandBack);
             }
             Verdict::Reject(failure) => (failure, None, None),
             Verdict::Retry { failure, cause, after } => (failure, Some(cause), after),
@@ -199,34 +197,37 @@ impl Policy {
     }
 
     fn succeeded(&mut self, attempt: Attempt, outcome: Outcome, now: Now) {
-        self.rejections = Default::default();
+        self.calls.succeeded(attempt.number);
+        self.backoff.succeeded(&attempt, now);
+        self.rejections.success_at(Some(now.date));
         self.evidence.succeeded(&attempt, now);
-        match self.outage.as_mut().map(|outage| outage.succeeded(&attempt, now)) {
-            None | Some(Progress::Continues) => {}
-            Some(Progress::Over { bad_events_before }) => self.end_outage(bad_events_before, now),
-        }
+        let progress = self.outage.as_mut().map(|outage| outage.succeeded(&attempt, now));
+        self.note_progress(progress, now);
         self.decided.push((attempt, outcome));
     }
 
     fn failed(&mut self, call: FailedCall, now: Now) {
         let attempt = &call.attempt;
+        let later = self.calls.answers_after(attempt.number);
+        self.calls.did_not_succeed(attempt.number, self.evidence.counts_against_sink(&call, now));
         if call.is_rejection() && attempt.settings.ordering() == Some(Ordering::Total) {
             // No event behind it can be tried, so nothing could show that the sink is wrong.
             self.outage = None;
             self.rejections.add(&call.failure, now);
             return self.decide(call, Cost::Charged(None));
         }
+        let known_bad = self.evidence.is_known_bad(&call, now);
         let finding = match &mut self.outage {
             Some(outage) if attempt.is_probe => {
-                let cost = outage.failed(&call, now);
+                let cost = outage.failed(&call, known_bad, now);
+                self.evidence.own_answers.add_failure(attempt.delivery.id().clone(), now.date);
                 return self.decide(call, cost);
             }
             Some(outage) if !outage.is_only_unreachable() => {
-                let known_bad = self.evidence.is_known_bad(&call, now);
                 let cost = if known_bad { Cost::Charged(Some(Blame::Event)) } else { Cost::Outage };
                 return self.decide(call, cost);
             }
-            _ => self.evidence.failed(call, now),
+            _ => self.evidence.failed(call, later, now),
         };
         self.act_on(finding, now);
     }
@@ -244,27 +245,44 @@ impl Policy {
     }
 
     fn decide(&mut self, call: FailedCall, cost: Cost) {
-        self.decided.push(call.outcome(cost, self.random.f64()));
+        self.decided.push(self.backoff.outcome(call, cost));
     }
 
-    fn end_outage(&mut self, bad_events_before: Option<Position>, now: Now) {
-        self.outage = None;
-        self.concurrency.start_again(now.instant);
-        self.evidence.outage_ended(bad_events_before, now);
+    fn note_progress(&mut self, progress: Option<Progress>, now: Now) {
+        if let Some(Progress::Over { bad_events_before }) = progress {
+            self.outage = None;
+            self.concurrency.start_again(now.instant);
+            self.evidence.outage_ended(bad_events_before, now);
+        }
     }
 
     /// No delivery is open any more, so there is nothing left to probe with.
     pub fn nothing_is_open(&mut self, now: Now) {
-        if self.outage.is_some() {
-            self.end_outage(None, now);
-        }
+        let progress = self.outage.as_mut().map(Outage::nothing_is_open);
+        self.note_progress(progress, now);
         self.rejections.queue_is_empty();
+    }
+
+    pub fn latest_answers(&self) -> &LatestAnswers {
+        &self.evidence.own_answers
+    }
+
+    /// Whether a failure is waiting for evidence, which other replicas may have.
+    pub fn awaits_evidence(&self) -> bool {
+        self.evidence.is_waiting()
+    }
+
+    /// Their failures can show an outage. Their successes are never held against an event, because
+    /// each replica may have a sink of its own.
+    pub fn hear_from_others(&mut self, answers: LatestAnswers) {
+        self.rejections.success_at(answers.success_at);
+        self.evidence.others_answers = answers;
     }
 
     /// The outcomes that have been decided since this was last asked.
     pub fn decisions(&mut self, now: Now) -> impl Iterator<Item = (Attempt, Outcome)> + use<'_> {
         loop {
-            match self.evidence.review(self.in_flight.last().copied(), now) {
+            match self.evidence.review(&self.calls, now) {
                 Finding::NotYet => return self.decided.drain(..),
                 finding => self.act_on(finding, now),
             }
@@ -273,7 +291,7 @@ impl Policy {
 
     /// When [`Self::decisions`] has more, if no call ends before then.
     pub fn next_decision(&self) -> Option<Instant> {
-        self.evidence.next_review(self.in_flight.last().copied())
+        self.evidence.next_review(&self.calls)
     }
 }
 

@@ -13,17 +13,26 @@ use super::{
     Attempt, Now,
     retry::{Cost, FailedCall},
 };
-use crate::model::{Among, Failure, Position, Trouble};
+use crate::model::{Among, Blame, EventId, Failure, Position, Trouble};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
-/// Where each call may cost an event, the pauses start longer.
-const FIRST_COSTLY_PAUSE: Duration = Duration::from_millis(100);
+/// The pause is this share of the time since the last success, so that a sink that takes one call in
+/// ten still gets many.
+const PAUSE_SHARE: f64 = 0.1;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
+/// Where each call may cost an event, or no call reaches the sink, the pause doubles from this.
+const FIRST_DOUBLING_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// One success could be luck.
 const SUCCESSES_THAT_END_IT: u32 = 4;
 /// With no success for this long, one probe uses an attempt. Otherwise a bad event that is taken for
 /// an outage would hold up the events behind it for ever.
 const CHARGE_INTERVAL: Duration = Duration::from_secs(600);
+
+/// Under ordering, bad events at the head of every key would leave nothing else to probe with. So this
+/// many of the events that were found to be bad before the outage go on using their retries.
+const MOST_CHARGED_HEADS: usize = 3;
+/// An outage is no longer reported if another replica succeeds this long after our last probe.
+const REPORT_LIFETIME: Duration = Duration::from_secs(30);
 
 pub(super) enum Progress {
     Continues,
@@ -60,16 +69,22 @@ pub(super) struct Outage {
     failures_since_success: Option<u32>,
     /// How many failures usually lie between two successes that turn out to be luck.
     usual_failures: f64,
+    /// Since the outage began, or since the last success in it.
+    failing_since: Instant,
     next_charge: Instant,
+    last_charged: Option<EventId>,
+    charged_heads: Vec<EventId>,
+    /// When a call last failed. `None` once no delivery is left to probe with.
+    last_failure: Option<DateTime>,
 }
 
-fn pause(first: Duration, doublings: f64) -> Duration {
-    first.mul_f64(doublings.min(16.0).exp2()).min(LONGEST_PAUSE)
+fn doubling_pause(failures: u32) -> Duration {
+    (FIRST_DOUBLING_PAUSE * (1 << failures.min(16))).min(LONGEST_PAUSE)
 }
 
 impl Outage {
     pub fn begin(now: Now) -> Self {
-        let probes = Probes { failures: 0, next: now.instant + FIRST_PAUSE };
+        let probes = Probes { failures: 0, next: now.instant + SHORTEST_PAUSE };
         Self {
             since: now.date,
             cause: String::new(),
@@ -80,7 +95,11 @@ impl Outage {
             recovery: None,
             failures_since_success: None,
             usual_failures: 0.0,
+            failing_since: now.instant,
             next_charge: now.instant + CHARGE_INTERVAL,
+            last_charged: None,
+            charged_heads: Vec::new(),
+            last_failure: Some(now.date),
         }
     }
 
@@ -93,14 +112,24 @@ impl Outage {
         !self.answered
     }
 
-    /// `None` while the latest probes succeed.
-    pub fn report(&self) -> Option<Trouble> {
-        self.recovery.is_none().then(|| Trouble { since: self.since, cause: self.cause.clone() })
+    /// `None` while the latest probes succeed, or if there has lately been nothing to probe with.
+    pub fn report(&self, success_elsewhere: Option<DateTime>) -> Option<Trouble> {
+        let outdated_by = self.last_failure?.saturating_add_duration(REPORT_LIFETIME);
+        let is_current = self.recovery.is_none() && success_elsewhere < Some(outdated_by);
+        is_current.then(|| Trouble { since: self.since, cause: self.cause.clone() })
+    }
+
+    /// No delivery is open any more. If the last probe succeeded, that ends the outage.
+    pub fn nothing_is_open(&mut self) -> Progress {
+        self.last_failure = None;
+        match self.recovery {
+            Some(_) => Progress::Over { bad_events_before: None },
+            None => Progress::Continues,
+        }
     }
 
     pub fn look_ahead_doublings(&self) -> u32 {
-        let failures = f64::from(self.untried.failures) / (1.0 + self.usual_failures);
-        if self.answered { (failures as u32 / 2).min(4) } else { 0 }
+        if self.answered { (self.untried.failures / 10).min(4) } else { 0 }
     }
 
     pub fn probes(&self) -> [(Among, Instant); 2] {
@@ -112,29 +141,30 @@ impl Outage {
         if self.untried_is_next { [untried, failed] } else { [failed, untried] }
     }
 
-    fn pause_after(&mut self, attempt: &Attempt, first: Duration, now: Now) {
+    fn pause_after(&mut self, attempt: &Attempt, now: Now) {
         let was_untried = attempt.delivery.is_untried();
-        self.untried_is_next = !was_untried;
+        (self.untried_is_next, self.last_failure) = (!was_untried, Some(now.date));
         let probes = if was_untried { &mut self.untried } else { &mut self.failed };
-        // A sink that takes one call in ten should not be left alone for seconds after ten failures.
-        let doublings = f64::from(probes.failures) / (1.0 + self.usual_failures);
-        *probes =
-            Probes { failures: probes.failures + 1, next: now.instant + pause(first, doublings) };
+        let pause = match self.answered && !attempt.settings.at_most_once() {
+            true => (now.instant - self.failing_since)
+                .mul_f64(PAUSE_SHARE)
+                .clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+            false => doubling_pause(probes.failures),
+        };
+        *probes = Probes { failures: probes.failures + 1, next: now.instant + pause };
     }
 
     pub fn not_sent(&mut self, attempt: &Attempt, failure: &Failure, now: Now) {
         self.cause = failure.to_string();
         if attempt.is_probe {
-            self.pause_after(attempt, FIRST_COSTLY_PAUSE, now);
+            self.pause_after(attempt, now);
         }
     }
 
     /// Notes the failure of a probe, and says what it costs.
-    pub fn failed(&mut self, call: &FailedCall, now: Now) -> Cost {
+    pub fn failed(&mut self, call: &FailedCall, is_known_bad: bool, now: Now) -> Cost {
         self.note(&call.failure);
-        let first =
-            if call.attempt.settings.at_most_once() { FIRST_COSTLY_PAUSE } else { FIRST_PAUSE };
-        self.pause_after(&call.attempt, first, now);
+        self.pause_after(&call.attempt, now);
         self.failures_since_success = self.failures_since_success.map(|count| count + 1);
         let position = &call.attempt.delivery.position;
         self.recovery.take_if(|recovery| *position > recovery.oldest_success);
@@ -142,11 +172,36 @@ impl Outage {
             recovery.newest_failure = recovery.newest_failure.take().max(Some(position.clone()));
             recovery.last_failed = true;
         }
-        if now.instant < self.next_charge || call.is_in_grace() {
+        if call.is_in_grace() {
             return Cost::Outage;
         }
-        self.next_charge = now.instant + CHARGE_INTERVAL;
+        if self.charges_head(&call.attempt, is_known_bad) {
+            return Cost::Charged(Some(Blame::Event));
+        }
+        // Under ordering the attempts go to one event, since only its dead letter frees a key. It is
+        // waited for a little, and is then taken to have ended.
+        let id = call.attempt.delivery.id();
+        let is_another = call.attempt.settings.ordering().is_some()
+            && self.last_charged.as_ref().is_some_and(|it| it != id);
+        if now.instant
+            < self.next_charge + if is_another { CHARGE_INTERVAL / 2 } else { Duration::ZERO }
+        {
+            return Cost::Outage;
+        }
+        (self.next_charge, self.last_charged) = (now.instant + CHARGE_INTERVAL, Some(id.clone()));
         Cost::LongOutage
+    }
+
+    fn charges_head(&mut self, attempt: &Attempt, is_known_bad: bool) -> bool {
+        let Attempt { delivery, settings, .. } = attempt;
+        let is_bad_head = settings.ordering().is_some() && is_known_bad;
+        if is_bad_head
+            && self.charged_heads.len() < MOST_CHARGED_HEADS
+            && !self.charged_heads.contains(delivery.id())
+        {
+            self.charged_heads.push(delivery.id().clone());
+        }
+        self.charged_heads.contains(delivery.id())
     }
 
     pub fn succeeded(&mut self, attempt: &Attempt, now: Now) -> Progress {
@@ -157,12 +212,10 @@ impl Outage {
             (&attempt.delivery.position, Probes { failures: 0, next: now.instant });
         (self.untried, self.failed) = (probes, probes);
         self.untried_is_next = !attempt.delivery.is_untried();
-        self.next_charge = now.instant + CHARGE_INTERVAL;
+        (self.failing_since, self.next_charge) = (now.instant, now.instant + CHARGE_INTERVAL);
         self.recovery.take_if(|it| it.newest_failure.as_ref().is_some_and(|it| position <= it));
         let failures = self.failures_since_success.replace(0);
-        if let Some(failures) =
-            failures.filter(|_| self.recovery.is_none() && !attempt.settings.at_most_once())
-        {
+        if let Some(failures) = failures.filter(|_| self.recovery.is_none()) {
             self.usual_failures = (self.usual_failures * 3.0 + f64::from(failures)) / 4.0;
         }
         let recovery = self.recovery.get_or_insert_with(|| Recovery {
@@ -192,16 +245,17 @@ pub(super) struct Rejections {
     count: u32,
     /// Set from the second on, until the queue is empty.
     run: Option<(Trouble, Instant)>,
+    last_at: Option<DateTime>,
 }
 
 impl Rejections {
     pub fn add(&mut self, failure: &Failure, now: Now) {
         /// Leaves time for the claim and the call, within the longest pause.
         const LONGEST: Duration = Duration::from_secs(8);
-        self.count = self.count.saturating_add(1);
+        (self.count, self.last_at) = (self.count.saturating_add(1), Some(now.date));
         if self.count > 1 {
             let since = self.run.as_ref().map_or(now.date, |(trouble, _)| trouble.since);
-            let next = now.instant + pause(FIRST_COSTLY_PAUSE, self.count.into()).min(LONGEST);
+            let next = now.instant + doubling_pause(self.count).min(LONGEST);
             self.run = Some((Trouble { since, cause: failure.to_string() }, next));
         }
     }
@@ -212,6 +266,13 @@ impl Rejections {
 
     pub fn report(&self) -> Option<Trouble> {
         self.run.as_ref().map(|(trouble, _)| trouble.clone())
+    }
+
+    /// An event has succeeded at this time, here or at another replica.
+    pub fn success_at(&mut self, time: Option<DateTime>) {
+        if time >= self.last_at {
+            *self = Self::default();
+        }
     }
 
     pub fn queue_is_empty(&mut self) {

@@ -1,6 +1,6 @@
 //! When a failed delivery is tried again, and when it becomes a dead letter.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::DateTime;
 
@@ -59,31 +59,68 @@ impl FailedCall {
         self.attempt.settings.retry.delay_after(self.attempt.delivery.next_attempt())
     }
 
-    /// `random` is from 0 to 1.
-    pub fn outcome(self, cost: Cost, random: f64) -> (Attempt, Outcome) {
-        let retry = &self.attempt.settings.retry;
+    /// Whether the delivery becomes a dead letter if this failure counts.
+    pub fn would_be_final(&self) -> bool {
+        self.is_rejection() || self.scheduled_wait().is_none()
+    }
+}
+
+pub(super) struct Backoff {
+    random: fastrand::Rng,
+    /// When an event last succeeded whose failure had been put down to the sink.
+    last_recovery: Option<Instant>,
+}
+
+impl Backoff {
+    pub fn new(seed: u64) -> Self {
+        Self { random: fastrand::Rng::with_seed(seed), last_recovery: None }
+    }
+
+    pub fn succeeded(&mut self, attempt: &Attempt, now: Now) {
+        if attempt.delivery.blame() == Some(Blame::Sink) {
+            self.last_recovery = Some(now.instant);
+        }
+    }
+
+    /// Whether events that the sink had refused have lately succeeded when they were tried again.
+    pub fn retries_succeed(&self, now: Instant) -> bool {
+        self.last_recovery.is_some_and(|at| now < at + LONGEST_FREE_WAIT)
+    }
+
+    /// The wait is a share of the time for which the event has been failing, so it grows each time.
+    /// The share is small while such retries succeed, as they do when a sink refuses calls at random.
+    /// Otherwise retries would only take calls away from the events that can succeed.
+    fn refunded_wait(&self, call: &FailedCall) -> Duration {
+        let retry = &call.attempt.settings.retry;
+        let promising = self.retries_succeed(call.at.instant);
+        let first = Duration::from_millis(retry.delay_ms.min(1000.0) as u64);
+        let longest =
+            retry.max_delay_ms.map_or(Duration::MAX, |it| Duration::from_millis(it as u64));
+        let wait = (call.failing_for() / 2).max(first) / if promising { 8 } else { 1 };
+        let wait = wait.min(longest);
+        wait.clamp(SHORTEST_FREE_WAIT, LONGEST_FREE_WAIT)
+    }
+
+    pub fn outcome(&mut self, call: FailedCall, cost: Cost) -> (Attempt, Outcome) {
+        // An outage does not undo the evidence against an event.
+        let otherwise = call.attempt.delivery.blame().or(Some(Blame::Sink));
         let (wait, refund, blame) = match cost {
-            _ if self.attempt.settings.at_most_once() => (None, false, None),
-            Cost::Charged(_) if self.is_rejection() => (None, false, None),
-            Cost::Charged(blame) => (self.scheduled_wait(), false, blame),
-            Cost::LongOutage => (self.scheduled_wait(), false, Some(Blame::Sink)),
-            Cost::Outage => (Some(Duration::ZERO), true, Some(Blame::Sink)),
-            Cost::Refunded => {
-                // Waiting for as long as it has been failing doubles the wait each time.
-                let first = Duration::from_millis(retry.delay_ms.min(1000.0) as u64);
-                let longest = retry.max_delay_ms.map(|it| Duration::from_millis(it as u64));
-                let wait = self.failing_for().max(first).min(longest.unwrap_or(Duration::MAX));
-                (Some(wait.clamp(SHORTEST_FREE_WAIT, LONGEST_FREE_WAIT)), true, Some(Blame::Sink))
-            }
+            _ if call.attempt.settings.at_most_once() => (None, false, None),
+            Cost::Charged(_) if call.is_rejection() => (None, false, None),
+            Cost::Charged(blame) => (call.scheduled_wait(), false, blame),
+            Cost::LongOutage => (call.scheduled_wait(), false, otherwise),
+            Cost::Outage => (Some(Duration::ZERO), true, otherwise),
+            Cost::Refunded => (Some(self.refunded_wait(&call)), true, otherwise),
         };
-        let failing = Some(Failing { since: self.failing_since(), blame });
-        let Self { attempt, failure, least_wait, at, .. } = self;
+        let failing = Some(Failing { since: call.failing_since(), blame });
+        let FailedCall { attempt, failure, least_wait, at, .. } = call;
         let Some(wait) = wait else { return (attempt, Outcome::DeadLetter(failure)) };
-        let at = due(at.date, wait.max(least_wait.unwrap_or_default()), random);
+        let at = due(at.date, wait.max(least_wait.unwrap_or_default()), self.random.f64());
         (attempt, Outcome::Retry { failure, at, refund, failing })
     }
 }
 
+/// `random` is from 0 to 1.
 fn due(from: DateTime, wait: Duration, random: f64) -> DateTime {
     /// Keeps the longest schedule that is allowed within the dates that Node can read.
     const MOST_JITTER: Duration = Duration::from_secs(3600);

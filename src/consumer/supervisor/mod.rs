@@ -186,8 +186,9 @@ impl Supervisor {
         claiming.spawn(claimer::run(dispatch.clone(), self.leading.subscribe(), stopping.clone()));
         let (this, own, stop) = (self.clone(), dispatch.clone(), stopping.clone());
         claiming.spawn(async move { lease::keep(&this, &own, &stop).await });
-        let (this, until) = (self.clone(), finished.clone());
-        claiming.spawn(async move { report::run(&this.context, || this.report(), &until).await });
+        let (this, own, until) = (self.clone(), dispatch.clone(), finished.clone());
+        claiming
+            .spawn(async move { report::run(&this.context, &own, || this.report(), &until).await });
         // These serve the calls in flight, and run until they are dropped.
         let mut serving = JoinSet::new();
         serving.spawn(dispatch.clone().keep_time());

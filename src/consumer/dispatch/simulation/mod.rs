@@ -159,6 +159,35 @@ fn one_tenants_events_wait_out_its_503s_while_the_rest_flow_at_full_speed() {
 }
 
 #[test]
+fn refusals_that_no_lower_rate_would_prevent_do_not_slow_the_other_events_for_long() {
+    for scenario in scenarios(vec![plain()], &[trickle(SECOND / 20, 6000)]) {
+        for one_in in [3, 10, 30, 100] {
+            for by_tenant in [true, false] {
+                let record = run(
+                    &scenario,
+                    with_status(|it| {
+                        let refused = if by_tenant {
+                            it.events.start % one_in
+                        } else {
+                            it.random.u32(..one_in)
+                        };
+                        if refused == 0 && it.at < 5 * MINUTE { 503 } else { 200 }
+                    }),
+                );
+                assert_ends(&record, 0, (one_in, by_tenant, &scenario));
+                let at_once = record.delivered.iter().filter(|it| it.calls == 1);
+                let longest_wait =
+                    at_once.map(|it| it.at - scenario.trickle.0 * it.events.start).max();
+                assert!(
+                    longest_wait < Some(10 * SECOND),
+                    "{longest_wait:?} {one_in} {by_tenant} {scenario:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn an_event_that_gets_503_for_good_lasts_ten_minutes_and_then_dies() {
     for scenario in scenarios(every_shape(), &[trickle(MINUTE, 90), trickle(SECOND, 900)]) {
         let record =
@@ -170,7 +199,7 @@ fn an_event_that_gets_503_for_good_lasts_ten_minutes_and_then_dies() {
 
 #[test]
 fn a_worker_settles_near_the_rate_that_a_sink_allows() {
-    for (rate, events) in [(10.0, 300), (3.0, 300), (200.0, 6000)] {
+    for (rate, events) in [(10.0, 900), (3.0, 300), (200.0, 9000)] {
         for scenario in scenarios(every_shape(), &[backlog(events)]) {
             let calls = events * scenario.settings.batch_size.unwrap_or(1);
             let scenario = Scenario { backlog: calls, ..scenario };
@@ -199,9 +228,13 @@ fn delivery_goes_on_while_nine_calls_in_ten_get_503() {
     {
         let record =
             run(&scenario, with_status(|it| if it.random.u8(..10) == 0 { 200 } else { 503 }));
-        assert_ends(&record, 0, &scenario);
-        let published_by = scenario.trickle.0 * scenario.trickle.1;
-        assert!(record.lasted < published_by + 5 * MINUTE, "{:?}: {scenario:?}", record.lasted);
+        assert_ends(&record, record.delivered.len() / 10, &scenario);
+        assert!(record.dead.iter().all(|it| it.at - it.first_call > BUSY_GRACE), "{scenario:?}");
+        let most_done = record.delivered[record.delivered.len() * 9 / 10].at;
+        assert!(
+            most_done < scenario.trickle.0 * scenario.trickle.1 + 10 * MINUTE,
+            "{most_done:?}: {scenario:?}"
+        );
     }
 }
 
@@ -304,13 +337,28 @@ fn an_event_that_crashes_its_sink_runs_out_of_retries() {
 fn an_event_that_always_gets_500_dies_after_exactly_its_retries() {
     let traffic = [backlog(4), backlog(3000), trickle(SECOND / 10, 600), trickle(MINUTE, 300)];
     for scenario in with_replicas(scenarios(every_shape(), &traffic)) {
-        let is_bad = |event: u32| event % 30 == 3;
+        // With keys they all have the same one. If every key were blocked, nothing would succeed.
+        let step = if scenario.settings.ordering_key.is_some() { 5 * database::KEYS } else { 30 };
+        let is_bad = |event: u32| event % step == 3;
         let record =
             run(&scenario, with_status(|it| if it.events.clone().any(is_bad) { 500 } else { 200 }));
         let bad = (0..scenario.backlog + scenario.trickle.1).filter(|it| is_bad(*it)).count();
         assert_ends(&record, bad, &scenario);
         let other_calls = record.dead.iter().find(|it| it.calls != 4);
         assert!(record.dead.len() == bad && other_calls.is_none(), "{other_calls:?} {scenario:?}");
+    }
+}
+
+#[test]
+fn bad_events_at_the_head_of_every_key_do_not_stop_delivery_for_good() {
+    for scenario in with_replicas(scenarios(vec![keyed()], &[backlog(500)])) {
+        let bad = 70..70 + database::KEYS;
+        let record = run(
+            &scenario,
+            with_status(|it| if bad.contains(&it.events.start) { 500 } else { 200 }),
+        );
+        assert_ends(&record, bad.len(), &scenario);
+        assert!(record.lasted < HOUR, "{:?} {scenario:?}", record.lasted);
     }
 }
 

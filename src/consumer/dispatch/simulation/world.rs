@@ -16,7 +16,7 @@ use crate::{
         dispatch::dispatcher::{Action, Admission, Dispatcher, Role, Source},
         policy::{Attempt, Now},
     },
-    model::{OpenDelivery, Outcome, Settings, Verdict},
+    model::{LatestAnswers, OpenDelivery, Outcome, Settings, Verdict},
 };
 
 /// How long a write to the database takes.
@@ -120,11 +120,14 @@ pub fn run(scenario: &Scenario, sink: impl FnMut(Request) -> (Verdict, Duration)
     while world.record.unfinished_events > 0 && world.time < scenario.time_limit {
         world.step(scenario.time_limit);
     }
-    (0..scenario.replicas).for_each(|index| world.work(index));
-    let troubles = world.workers.iter().map(|worker| worker.dispatcher.trouble());
+    let (lasted, quiet_until) = (world.time, world.time + Duration::from_secs(15));
+    while world.time < quiet_until {
+        world.step(quiet_until);
+    }
+    let troubles = world.workers.iter().map(|worker| worker.dispatcher.policy().trouble());
     let trouble_at_the_end =
         troubles.into_iter().any(|it| it.outage.is_some() || it.rejecting.is_some());
-    Record { lasted: world.time, trouble_at_the_end, ..world.record }
+    Record { lasted, trouble_at_the_end, ..world.record }
 }
 
 impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
@@ -195,6 +198,13 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
 
     fn work(&mut self, index: usize) {
         let (now, mut actions) = (self.now(), Vec::new());
+        let dispatcher = &self.workers[index].dispatcher;
+        if dispatcher.policy().awaits_evidence() || dispatcher.is_probing() {
+            let others = self.workers.iter().enumerate().filter(|(other, _)| *other != index);
+            let answers = others.map(|(_, it)| it.dispatcher.policy().latest_answers().clone());
+            let answers = answers.fold(LatestAnswers::default(), LatestAnswers::merged);
+            self.workers[index].dispatcher.hear_from_others(answers);
+        }
         self.workers[index].dispatcher.poll(now, &mut actions);
         for action in actions {
             match action {
@@ -212,7 +222,7 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
         let worker = &mut self.workers[index];
         worker.wake_at = worker.dispatcher.next_wake(now).into_iter().chain(better_at).min();
         if worker.dispatcher.is_probing() {
-            let trouble = worker.dispatcher.trouble();
+            let trouble = worker.dispatcher.policy().trouble();
             self.record.reported_outage |= trouble.outage.is_some();
             self.record.reported_rejecting |= trouble.rejecting.is_some();
         }
