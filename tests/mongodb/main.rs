@@ -4,6 +4,7 @@ mod admin;
 mod connections;
 mod core;
 mod examples;
+mod failing_sinks;
 mod faults;
 mod gateway;
 mod http_sink;

@@ -15,7 +15,6 @@ const ENOUGH_BUSY: u32 = 4;
 const ENOUGH_ANSWERS: u32 = 40;
 const LONGEST_ROUND: Duration = Duration::from_secs(10);
 const TOLERATED_SHARE: f64 = 0.05;
-/// With no limit yet and no `Retry-After`, it takes more. A few refusals are often just a sick pod.
 const FIRST_TOLERATED_SHARE: f64 = 0.25;
 const SLOWEST_PER_SECOND: f64 = 1.0;
 /// A good round raises the rate by this share, and each further one by this much more.
@@ -23,8 +22,10 @@ const FIRST_RISE: f64 = 0.005;
 const RISE_GROWTH: f64 = 1.3;
 /// After this many good rounds, a limit that the traffic stays far below is lifted.
 const ROUNDS_BEFORE_LIFTING: i32 = 8;
-/// After cuts that did not help, there is no other for this long.
-const REST: Duration = Duration::from_secs(120);
+/// After cuts that did not help, there is no other for this long. It grows each time, since the first
+/// finding could be chance.
+const FIRST_REST: Duration = Duration::from_secs(2);
+const MOST_REST_DOUBLINGS: u32 = 7;
 
 #[derive(Default)]
 pub(super) struct RateLimit {
@@ -32,6 +33,7 @@ pub(super) struct RateLimit {
     /// Starts at a busy answer, or at the end of the round before while there is a limit.
     round: Option<Round>,
     no_cut_before: Option<Instant>,
+    rest_doublings: u32,
     /// The rate that was last taken back, and how many such in a row were lower than the one before.
     taken_back: Option<(f64, u32)>,
 }
@@ -94,7 +96,11 @@ impl RateLimit {
         };
         *if busy { &mut round.busy } else { &mut round.others } += 1;
         let (answers, lasted) = (round.busy + round.others, now - round.began);
-        let is_telling = round.busy == 0 || round.busy >= ENOUGH_BUSY || answers >= ENOUGH_ANSWERS;
+        // With no limit yet and no `Retry-After`, it takes more. A few refusals may be one sick pod.
+        let is_doubtful =
+            self.limit.is_none() && !matches!(verdict, Verdict::Retry { after: Some(_), .. });
+        let enough_busy = if is_doubtful { 3 * ENOUGH_BUSY } else { ENOUGH_BUSY };
+        let is_telling = round.busy == 0 || round.busy >= enough_busy || answers >= ENOUGH_ANSWERS;
         let next = match self.limit {
             // Under ordering each refusal stops a queue for a while, so the first one is heeded.
             Some(Limit { last_change: Change::Raised { from, .. }, .. })
@@ -105,9 +111,7 @@ impl RateLimit {
             _ if lasted >= ROUND && is_telling || lasted >= LONGEST_ROUND => {
                 let share = f64::from(round.busy) / f64::from(answers);
                 let accepted_per_second = f64::from(round.others) / lasted.as_secs_f64();
-                let asked_to_wait = matches!(verdict, Verdict::Retry { after: Some(_), .. });
-                let is_chance =
-                    self.limit.is_none() && !asked_to_wait && share <= FIRST_TOLERATED_SHARE;
+                let is_chance = is_doubtful && share <= FIRST_TOLERATED_SHARE;
                 self.after_round(if is_chance { 0.0 } else { share }, accepted_per_second, now)
             }
             _ => return,
@@ -130,7 +134,11 @@ impl RateLimit {
 
     /// The sink refuses calls at any rate, so a limit does not help.
     fn give_up(&mut self, now: Instant) -> Option<(f64, Change)> {
-        (self.no_cut_before, self.taken_back) = (Some(now + REST), None);
+        let is_recent = self.no_cut_before.is_some_and(|time| now < time + 6 * LONGEST_ROUND);
+        self.rest_doublings =
+            if is_recent { (self.rest_doublings + 2).min(MOST_REST_DOUBLINGS) } else { 0 };
+        (self.no_cut_before, self.taken_back) =
+            (Some(now + FIRST_REST * (1 << self.rest_doublings)), None);
         None
     }
 
