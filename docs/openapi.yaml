@@ -53,6 +53,7 @@ paths:
         "415": {$ref: "#/components/responses/Problem", description: The data is not JSON.}
         "422": {$ref: "#/components/responses/Problem", description: A key came before with other data.}
         "429": {$ref: "#/components/responses/Problem", description: Too much is in flight. Nothing was stored.}
+        "500": {$ref: "#/components/responses/Problem", description: "The server does not stamp `sequence` as MongoDB does. Nothing was stored, and repeating will not help."}
         "503": {$ref: "#/components/responses/Problem", description: The write was not confirmed and may yet be stored. Repeat it with the same key.}
 components:
   securitySchemes:

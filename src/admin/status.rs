@@ -21,7 +21,11 @@ pub enum State {
     Seeking,
     Paused,
     SinkUnavailable,
+    /// Under `ordered`, the sink rejects one event after another, and each becomes a dead letter.
+    Rejecting,
     KeyBlocked,
+    /// Calls are held back, because the sink said it was busy or timed out.
+    Throttled,
     /// No worker of ours and no Node consumer was seen.
     Unserved,
     /// Owed events have expired in the last 24 hours.
@@ -122,6 +126,10 @@ impl SubscriptionStatus {
         let node_consumer_active = store.node_consumer_active(subscription).await?;
         let (now, stable) = (store.now(), || reports.iter().filter(|it| !it.canary));
         let outage = stable().find_map(|it| it.outage.as_ref());
+        let rejecting = stable().find_map(|it| it.rejecting.as_ref());
+        let throttled = stable().find(|it| it.throttled);
+        let cause_of_state =
+            outage.or(rejecting).map(|it| &it.cause).or_else(|| throttled?.last_error.as_ref());
         let expired = store.expired_events(subscription).await?;
         let recent_loss = expired.as_ref().filter(|it| it.is_recent(now));
         let restore = store.restore_problem(subscription).await?;
@@ -138,7 +146,9 @@ impl SubscriptionStatus {
                 control.paused && reports.is_empty() || reports.iter().any(|it| it.paused),
             ),
             (State::SinkUnavailable, outage.is_some()),
+            (State::Rejecting, rejecting.is_some()),
             (State::KeyBlocked, stable().any(|it| it.key_blocked)),
+            (State::Throttled, throttled.is_some()),
             (State::Unserved, reports.is_empty() && !lease.is_held(now) && !node_consumer_active),
             (State::EventsExpired, recent_loss.is_some()),
         ];
@@ -154,7 +164,7 @@ impl SubscriptionStatus {
         });
         let rolling = stable().any(|it| stable().any(|other| it.revision != other.revision));
         let rollout =
-            control.canary_revision.as_ref().map(|_| "Canary").or(rolling.then_some("Rolling"));
+            control.canary_runs(&reports).then_some("Canary").or(rolling.then_some("Rolling"));
         Ok(Self {
             key: key.clone(),
             state: states.into_iter().find(|(_, holds)| *holds).map_or(State::Running, |it| it.0),
@@ -175,8 +185,8 @@ impl SubscriptionStatus {
             node_consumer_active,
             leader,
             rollout: rollout.map(Into::into),
-            last_error: outage
-                .map(|it| reported(&it.cause))
+            last_error: cause_of_state
+                .map(reported)
                 .or(stored)
                 .or_else(|| reports.iter().find_map(|it| it.last_error.as_ref()).map(reported)),
             expired: expired.map(Into::into),

@@ -73,8 +73,8 @@ pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Ba
 
 pub fn report(report: WorkerReport) -> plan::Report {
     const MAX_ERROR_CHARACTERS: usize = 300;
-    let sink_unavailable = report.outage.is_some();
-    let error = report.outage.map(|outage| outage.cause).or(report.last_error);
+    let (sink_unavailable, rejecting) = (report.outage.is_some(), report.rejecting.is_some());
+    let error = report.outage.or(report.rejecting).map(|it| it.cause).or(report.last_error);
     plan::Report {
         pod: report.name,
         canary: report.canary,
@@ -83,6 +83,8 @@ pub fn report(report: WorkerReport) -> plan::Report {
             failures: report.failures.max(0) as u64,
         },
         sink_unavailable,
+        rejecting,
+        throttled: report.throttled,
         last_error: error.map(|error| error.chars().take(MAX_ERROR_CHARACTERS).collect()),
         key_blocked: report.key_blocked,
     }

@@ -20,6 +20,9 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         "Check the Node services that consume in this group"
     } else if spec.workers.replicas == 0 {
         "Raise spec.workers.replicas"
+    } else if live().any(|report| report.throttled) {
+        "The workers are throttled, because the sink says it is busy or times out. \
+         Give the sink more capacity; more workers will not help"
     } else {
         "Check the sink, or raise spec.workers.replicas or spec.maxConcurrency"
     };
@@ -37,13 +40,22 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
             format!("Undelivered events are about to reach their time to live and be lost. {step}");
         return Some(Problem::waiting("NearExpiry", message));
     }
-    if let Some(report) =
-        live().filter(|report| report.sink_unavailable).min_by_key(|report| &report.pod)
-    {
+    let first_that = |holds: fn(&Report) -> bool| {
+        live().filter(|report| holds(report)).min_by_key(|report| &report.pod)
+    };
+    if let Some(report) = first_that(|report| report.sink_unavailable) {
         let error = report.last_error.as_deref().unwrap_or("no answer");
         let message =
             format!("The sink fails for every event: {error}. Mend it; delivery resumes by itself");
         return Some(Problem::waiting("SinkUnavailable", message));
+    }
+    if let Some(report) = first_that(|report| report.rejecting) {
+        let error = report.last_error.as_deref().unwrap_or("no reason given");
+        let message = format!(
+            "The sink rejects one event after another, and each becomes a dead letter: {error}. \
+             See them with `pulse dead-letters list`; set spec.paused if they should be accepted"
+        );
+        return Some(Problem::waiting("Rejecting", message));
     }
     if live().any(|report| report.key_blocked) {
         let message = "Events behind one ordering key fill the look-ahead, so other keys wait too. \

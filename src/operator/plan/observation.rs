@@ -174,6 +174,10 @@ pub struct Report {
     pub canary: bool,
     pub tally: Tally,
     pub sink_unavailable: bool,
+    /// Under `ordered`, the sink rejects one event after another.
+    pub rejecting: bool,
+    /// Calls are held back, because the sink said it was busy or timed out.
+    pub throttled: bool,
     pub last_error: Option<String>,
     pub key_blocked: bool,
 }

@@ -1,6 +1,7 @@
 use std::process::Stdio;
 
 use bson::doc;
+use pulse::{model::Trouble, store::WorkerReport};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -77,4 +78,28 @@ async fn a_watch_follows_the_backlog_and_ends_quietly_when_its_reader_does() {
     drop(lines);
     let ended = watch.wait_with_output().await.unwrap();
     assert_eq!((ended.status.code(), ended.stderr), (Some(0), Vec::new()));
+}
+
+#[tokio::test]
+async fn status_shows_what_workers_report_and_a_canary_only_while_it_runs() {
+    let db = TestDb::new().await;
+    let pulse = db.pulse().await;
+    let plain = Inbox::default().accept_all(&pulse, quick()).await.report();
+    pulse.close().await;
+    let named = doc! {"$set": {"control.canaryRevision": "new"}};
+    db.collection("subscriptions").update_one(doc! {}, named).await.unwrap();
+    let status_with = async |report: WorkerReport| {
+        db.store.save_report(&db.key(), &report).await.unwrap();
+        let status = db.json(&["status"]).await["subscriptions"][0].take();
+        json!([status["state"], status["lastError"]["message"], status["rollout"]])
+    };
+
+    let throttled =
+        WorkerReport { throttled: true, last_error: Some("HTTP 429".into()), ..plain.clone() };
+    assert_eq!(status_with(throttled.clone()).await, json!(["Throttled", "HTTP 429", null]));
+    let rejecting = Some(Trouble { since: db.store.now(), cause: "HTTP 422".into() });
+    let rejecting = WorkerReport { rejecting, ..throttled };
+    assert_eq!(status_with(rejecting).await, json!(["Rejecting", "HTTP 422", null]));
+    let canary = WorkerReport { canary: true, revision: Some("new".into()), ..plain };
+    assert_eq!(status_with(canary).await, json!(["Running", null, "Canary"]));
 }

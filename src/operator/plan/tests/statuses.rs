@@ -94,13 +94,15 @@ fn backlog_trouble_has_its_reason_and_never_changes_ready() {
             Some(Time(world.now - SignedDuration::from_secs(seconds)));
         backlog.oldest_expires = Some(world.now + SignedDuration::from_secs(left));
     }
-    let table: [(Arrange, &str); 8] = [
+    let table: [(Arrange, &str); 10] = [
         (|world, backlog| aged(world, backlog, 290, 9000), "True/WithinThreshold"),
         (|world, backlog| aged(world, backlog, 310, 9000), "False/Lagging"),
         (|world, backlog| aged(world, backlog, 9500, 500), "False/NearExpiry"),
         (|_, backlog| backlog.counts.total = 100, "True/WithinThreshold"),
         (|_, backlog| backlog.counts.total = 101, "False/Lagging"),
         (|world, _| world.report(false, 0, 9).sink_unavailable = true, "False/SinkUnavailable"),
+        (|world, _| world.report(false, 0, 9).rejecting = true, "False/Rejecting"),
+        (|world, _| world.report(false, 9, 9).throttled = true, "True/WithinThreshold"),
         (|world, _| world.report(false, 0, 9).key_blocked = true, "False/KeyBlocked"),
         (
             |world, _| {
@@ -122,6 +124,33 @@ fn backlog_trouble_has_its_reason_and_never_changes_ready() {
         let status = world.status();
         world.run(5);
         assert_eq!(world.status(), status, "time alone changed the status");
+    }
+}
+
+#[test]
+fn a_run_of_rejections_is_told_once_with_its_cause() {
+    let mut world = World::running(json!({}));
+    let report = world.report(false, 0, 9);
+    (report.rejecting, report.last_error) = (true, Some("HTTP 422".into()));
+    world.run(5);
+    assert_eq!(warnings(&world), ["Rejecting"]);
+    let message = world.status().condition("BacklogHealthy").unwrap().message.clone();
+    assert!(message.contains("a dead letter: HTTP 422"), "{message}");
+}
+
+#[test]
+fn a_lagging_subscription_asks_for_more_workers_only_while_they_are_not_throttled() {
+    for throttled in [false, true] {
+        let mut world = World::running(json!({"backlogThreshold": {"maxEvents": 100}}));
+        let mut backlog = Backlog::default();
+        backlog.counts.total = 101;
+        world.database.backlog = Ok(backlog);
+        world.report(false, 9, 9).throttled = throttled;
+        world.run(1);
+        assert_eq!(world.condition("BacklogHealthy"), "False/Lagging");
+        let message = world.status().condition("BacklogHealthy").unwrap().message.clone();
+        let says = ["throttled", "spec.workers.replicas"].map(|text| message.contains(text));
+        assert_eq!(says, [throttled, !throttled], "{message}");
     }
 }
 
