@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     model::{Invalid, Position, SETTLE_LAG, WorkerId},
     store::{
-        DeliveryStatus::{DeadLetter, Pending, Processing},
+        DeliveryStatus::{Pending, Processing},
         Seek, Store, Subscription,
     },
 };
@@ -46,6 +46,8 @@ pub struct SeekPlan {
     pub still_owed: u64,
     /// Dead letters that make way for the replay.
     pub dead_letters_removed: u64,
+    /// Dead letters that a replay leaves as they are, because their events have expired.
+    pub dead_letters_kept: u64,
 }
 
 impl SeekPlan {
@@ -76,13 +78,15 @@ impl SeekPlan {
                 replayed: 0,
                 still_owed: 0,
                 dead_letters_removed: 0,
+                dead_letters_kept: 0,
             });
         }
         let position = store.start_of_whole_batches(key, position).await?;
         let seek = Seek { position, time, forward: false };
         let replayed = store.count_events_between(&key.topic, &seek.position, cursor).await?
             + store.count_legacy_passed_by(subscription, time, false).await?;
-        let dead_letters_removed = store.count_doomed(key, &seek, &[DeadLetter]).await?;
+        let (dead_letters_removed, dead_letters_kept) =
+            store.count_dead_letters_in_range(key, &seek).await?;
         Ok(Self {
             // An interrupted replay has moved the cursor back already, and must be finished.
             nothing_to_replay: replayed + dead_letters_removed == 0
@@ -92,6 +96,7 @@ impl SeekPlan {
             replayed,
             skipped: 0,
             dead_letters_removed,
+            dead_letters_kept,
         })
     }
 

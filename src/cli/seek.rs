@@ -94,6 +94,12 @@ impl Args {
                 counted(plan.still_owed, "event")
             );
         }
+        if plan.dead_letters_kept > 0 {
+            summary += &format!(
+                "\nThis leaves {} with expired events. To deliver those, run `pulse dead-letters retry`.",
+                counted(plan.dead_letters_kept, "dead letter")
+            );
+        }
         let mut result = json!(plan);
         result["dryRun"] = dry_run.into();
         self.output.print(&result, || summary)

@@ -7,7 +7,7 @@ use super::{
     AttemptError, DeliveryStatus, Result, Store, Subscription,
     attempts::{as_rfc3339, events_held, expiry_of},
     collection::{Cursor, Find},
-    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     link::LONG_CALL_DEADLINE,
     outcomes::EXPIRY_HELD,
@@ -38,17 +38,11 @@ pub struct DeadLetter {
 impl DeadLetter {
     pub(super) fn decode(key: &SubscriptionKey, document: &RawDocument) -> Option<Self> {
         let event_id = event_id_of(document)?;
-        let members = document.get_array("eventIds").into_iter().flatten();
-        let mut event_ids: Vec<_> =
-            members.filter_map(|id| Some(id.ok()?.as_str()?.into())).collect();
-        if event_ids.is_empty() {
-            event_ids.push(event_id.clone());
-        }
         Some(Self {
             delivery_id: text(field(document, "_id")?),
             key: key.clone(),
+            event_ids: event_ids_of(document, &event_id),
             event_id,
-            event_ids,
             attempts: count_in(document, "finalAttempt"),
             ended_at: document.get_datetime("endedAt").ok(),
             expires_at: expiry_of(document),

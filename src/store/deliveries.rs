@@ -255,6 +255,13 @@ pub(super) fn event_id_of(delivery: &RawDocument) -> Option<EventId> {
     delivery.get_str("eventId").ok().map(Into::into)
 }
 
+/// The members of a batch, or else the delivery's own event.
+pub(super) fn event_ids_of(delivery: &RawDocument, own: &EventId) -> Vec<EventId> {
+    let members = delivery.get_array("eventIds").into_iter().flatten();
+    let ids: Vec<_> = members.filter_map(|id| Some(id.ok()?.as_str()?.into())).collect();
+    if ids.is_empty() { vec![own.clone()] } else { ids }
+}
+
 /// Matches deliveries by the unique index, which is also the key to shard them on.
 pub(super) fn by_events<'a>(
     key: &SubscriptionKey,

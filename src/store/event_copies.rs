@@ -160,15 +160,29 @@ impl Store {
         key: &SubscriptionKey,
         ids: &[&EventId],
     ) -> Result<HashSet<EventId>> {
-        let events = self.load_event_times(ids).await?;
-        let mut found: HashSet<_> = events.into_iter().map(|it| it.position.event_id).collect();
-        let gone = copies_of(key, ids.iter().copied().filter(|id| !found.contains(id)));
-        let find = self.deliveries.find(gone).hint(DELIVERIES_BY_EVENT.hint());
-        let copied = collect(find.projection(doc! {"eventId": 1}).await?, |copy| {
-            Some(EventId::from(copy.get_str("eventId").ok()?.strip_prefix(ID_PREFIX)?))
-        });
-        found.extend(copied.await?);
+        let mut found = self.still_stored(ids).await?;
+        let gone: Vec<_> = ids.iter().copied().filter(|id| !found.contains(id)).collect();
+        found.extend(self.copied(key, &gone).await?);
         Ok(found)
+    }
+
+    /// Which of these events are still in `events`.
+    pub(super) async fn still_stored(&self, ids: &[&EventId]) -> Result<HashSet<EventId>> {
+        Ok(self.load_event_times(ids).await?.into_iter().map(|it| it.position.event_id).collect())
+    }
+
+    /// Which of these events have a copy.
+    pub(super) async fn copied(
+        &self,
+        key: &SubscriptionKey,
+        ids: &[&EventId],
+    ) -> Result<Vec<EventId>> {
+        let copies = copies_of(key, ids.iter().copied());
+        let find = self.deliveries.find(copies).hint(DELIVERIES_BY_EVENT.hint());
+        collect(find.projection(doc! {"eventId": 1}).await?, |copy| {
+            Some(EventId::from(copy.get_str("eventId").ok()?.strip_prefix(ID_PREFIX)?))
+        })
+        .await
     }
 
     /// A replay gets as long to be delivered as a new event does.

@@ -3,23 +3,34 @@
 //! The target is recorded on the subscription, and whoever holds the discovery lease carries it
 //! out in place of discovering: a worker, or with none the command. So nothing races it, and any
 //! leader finishes one that was interrupted.
+//!
+//! A replay deletes deliveries so that discovery makes them again from `events`. A dead letter with an
+//! event that is left only as a copy could not be made again. So it stays, also once it has been
+//! queued for a retry.
+
+use std::collections::HashSet;
 
 use bson::{DateTime, Document, RawDocument, doc};
 
 use super::{
-    DeliveryStatus::{self, Pending, Processing},
+    DeliveryStatus::{self, DeadLetter, Pending, Processing, Success},
     Result, Store, Subscription,
-    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    collection::{Cursor, Find},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
     lease::held_by,
     legacy::LegacyPosition,
-    query::{PositionFields, by_key, collect, merged},
+    query::{PositionFields, by_key, collect, merged, statement},
     subscriptions::{CURSOR, INHERITED, SETTLED},
 };
 use crate::model::{EventId, LockToken, MAX_BATCH_SIZE, Position, SubscriptionKey};
 
 const TARGET: PositionFields = PositionFields("sequence", "eventId");
 const DELETE_BATCH: i64 = 2000;
+/// A step takes no further delivery once it has this many events, since its queries name each one.
+const STEP_EVENTS: usize = 20_000;
+/// Set on a delivery that a replay has kept, so that its later steps pass over it.
+const KEPT_FOR_COPIES: &str = "keptForCopies";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Seek {
@@ -38,6 +49,17 @@ enum SeekStep {
     Waiting,
     /// The lease is free again, whether this ended the seek or had already lost it.
     Over,
+}
+
+/// A delivery that lies in the range of a seek.
+struct InRange {
+    id: EventId,
+    events: Vec<EventId>,
+    succeeded: bool,
+    /// Those of its events that have a copy.
+    copied: Vec<EventId>,
+    /// It has not succeeded, and one of its events is left only as a copy.
+    needs_copies: bool,
 }
 
 impl Subscription {
@@ -168,16 +190,21 @@ impl Store {
                 return Ok(SeekStep::Deleted(0));
             }
         }
-        let doomed = seek.doomed(key, &DeliveryStatus::ALL);
+        let mut doomed = seek.doomed(key, &DeliveryStatus::ALL);
+        if !seek.forward {
+            let kept = doc! {KEPT_FOR_COPIES: true, "status": {"$ne": Success}};
+            doomed = doomed.map(|filter| doc! {"$and": [filter], "$nor": [&kept]});
+        }
         let idle = doc! {"lockedUntil": {"$not": {"$gt": self.now()}}};
         for filter in &doomed {
-            let find = self.deliveries.find(merged(filter.clone(), idle.clone()));
-            let find = find.hint(DELIVERIES_BY_STATUS.hint()).projection(doc! {"eventId": 1});
-            let ids = collect(find.limit(DELETE_BATCH).await?, event_id_of).await?;
-            if !ids.is_empty() {
-                let still = doc! {"$and": [by_events(key, &ids), filter, &idle]};
-                let deleted = self.deliveries.delete_many(still, DELIVERIES_BY_EVENT);
-                return Ok(SeekStep::Deleted(deleted.await?));
+            let filter = merged(filter.clone(), idle.clone());
+            let mut cursor = self.find_in_range(filter.clone()).limit(DELETE_BATCH).await?;
+            let found = self.next_in_range(key, &mut cursor).await?;
+            if !found.is_empty() {
+                return self
+                    .remove_in_range(key, &seek, &found, filter)
+                    .await
+                    .map(SeekStep::Deleted);
             }
         }
         for filter in doomed {
@@ -196,6 +223,84 @@ impl Store {
         let ended =
             self.update_subscription(key, guard, doc! {"$set": set, "$unset": unset}).await?;
         Ok(if ended.is_some() { SeekStep::Over } else { SeekStep::Deleted(0) })
+    }
+
+    fn find_in_range(&self, filter: Document) -> Find {
+        let find = self.deliveries.find(filter).hint(DELIVERIES_BY_STATUS.hint());
+        find.projection(doc! {"eventId": 1, "eventIds": 1, "status": 1})
+    }
+
+    /// As many deliveries of [`Self::find_in_range`] as one step takes. Empty at the end.
+    async fn next_in_range(
+        &self,
+        key: &SubscriptionKey,
+        cursor: &mut Cursor,
+    ) -> Result<Vec<InRange>> {
+        let (mut found, mut count) = (Vec::new(), 0);
+        while count < STEP_EVENTS && cursor.advance().await? {
+            let delivery = cursor.current();
+            let Some(id) = event_id_of(delivery) else { continue };
+            let events = event_ids_of(delivery, &id);
+            let succeeded = delivery.get_str("status").ok() == Some(Success.as_str());
+            count += events.len();
+            found.push(InRange { id, events, succeeded, copied: Vec::new(), needs_copies: false });
+        }
+        if found.is_empty() {
+            return Ok(found);
+        }
+        let events: Vec<_> = found.iter().flat_map(|it| &it.events).collect();
+        let copied: HashSet<_> = self.copied(key, &events).await?.into_iter().collect();
+        let stored = self.still_stored(&Vec::from_iter(&copied)).await?;
+        for it in &mut found {
+            it.copied = it.events.iter().filter(|id| copied.contains(id)).cloned().collect();
+            it.needs_copies = !it.succeeded && it.copied.iter().any(|id| !stored.contains(id));
+        }
+        Ok(found)
+    }
+
+    /// Deletes the deliveries that still match `filter`, with their copies, but marks those that a
+    /// replay keeps. Returns how many it deleted.
+    async fn remove_in_range(
+        &self,
+        key: &SubscriptionKey,
+        seek: &Seek,
+        found: &[InRange],
+        filter: Document,
+    ) -> Result<u64> {
+        let (kept, removed): (Vec<_>, Vec<_>) =
+            found.iter().partition(|it| it.needs_copies && !seek.forward);
+        let these = |deliveries: &[&InRange]| by_events(key, deliveries.iter().map(|it| &it.id));
+        if !kept.is_empty() {
+            let mark = doc! {"$set": {KEPT_FOR_COPIES: true}};
+            self.update_deliveries(vec![statement(these(&kept), mark, DELIVERIES_BY_EVENT)])
+                .await?;
+        }
+        // The copies go first, since nothing leads to them once their deliveries are gone.
+        let copies: Vec<_> = removed.iter().flat_map(|it| &it.copied).collect();
+        if !copies.is_empty() {
+            self.delete_copies(key, copies).await?;
+        }
+        let still = doc! {"$and": [these(&removed), filter]};
+        self.deliveries.delete_many(still, DELIVERIES_BY_EVENT).await
+    }
+
+    /// How many events are in the dead letters that a replay removes, and in those that it keeps.
+    pub(crate) async fn count_dead_letters_in_range(
+        &self,
+        key: &SubscriptionKey,
+        seek: &Seek,
+    ) -> Result<(u64, u64)> {
+        let (mut removed, mut kept) = (0, 0);
+        for filter in seek.doomed(key, &[DeadLetter]) {
+            let mut cursor = self.find_in_range(filter).batch_size(DELETE_BATCH as u32).await?;
+            while let found @ [_, ..] = &self.next_in_range(key, &mut cursor).await?[..] {
+                for letter in found {
+                    let count = if letter.needs_copies { &mut kept } else { &mut removed };
+                    *count += letter.events.len() as u64;
+                }
+            }
+        }
+        Ok((removed, kept))
     }
 
     /// Of these statuses, how many events are in the deliveries that the seek removes.

@@ -140,3 +140,43 @@ async fn a_copy_never_stands_in_for_a_later_event_with_the_same_id() {
     db.wait_status("v2-pending", 1).await;
     assert_eq!(db.copies().await, []);
 }
+
+#[tokio::test]
+async fn a_seek_keeps_the_dead_letters_that_only_copies_can_replay_and_leaves_no_other_copy() {
+    for (listener, size) in [(quick(), 1), (batched(quick(), 3), 3)] {
+        let (db, inbox) = (TestDb::new().await, Inbox::default());
+        let ids = db.publish(0..12).await;
+        db.consume_all(listener.clone(), |n| matches!(n, 0..3 | 6..9)).await;
+        db.expire(&ids[..1]).await;
+
+        let seek = on_pair(&["seek", "--to", "earliest", "--yes"]);
+        let plan = db.json(&seek).await;
+        assert_eq!(db.show(&ids[0]).await["events"][0]["data"], json!({"n": 0}));
+        assert_eq!(db.copies().await.len(), size);
+        assert_eq!(plan["deadLettersKept"], size);
+        assert_eq!(plan["deadLettersRemoved"], 6 - size);
+
+        // A dead letter that has been queued again is kept too.
+        assert_eq!(db.retry_all().await["retried"], size);
+        db.json(&seek).await;
+        let pulse = db.pulse().await;
+        inbox.accept_all(&pulse, listener).await;
+        db.wait_drained().await;
+        pulse.close().await;
+        inbox.assert_once_each(0..12);
+
+        db.json(&seek).await;
+        assert_eq!(db.copies().await, []);
+    }
+}
+
+#[tokio::test]
+async fn skipping_a_retried_dead_letter_deletes_its_copy() {
+    let db = TestDb::new().await;
+    let ids = db.publish(0..1).await;
+    db.consume_all(quick(), |_| true).await;
+    db.expire(&ids).await;
+    db.retry_all().await;
+    assert_eq!(db.json(&on_pair(&["seek", "--to", "latest", "--yes"])).await["skipped"], 1);
+    assert_eq!(db.copies().await, []);
+}

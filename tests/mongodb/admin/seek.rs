@@ -44,7 +44,10 @@ async fn seeking_back_replays_from_the_time_and_keeps_earlier_dead_letters() {
     let plan = db.json(&on_pair(&["seek", "--to", MINUTE_6, "--dry-run"])).await;
     assert_eq!(
         plan,
-        json!({"replayed": 4, "skipped": 0, "stillOwed": 0, "deadLettersRemoved": 1, "dryRun": true})
+        json!({
+            "replayed": 4, "skipped": 0, "stillOwed": 0, "deadLettersRemoved": 1,
+            "deadLettersKept": 0, "dryRun": true,
+        })
     );
     db.run(&on_pair(&["seek", "--to", MINUTE_6])).await.fails("add --yes");
     db.run(&on_pair(&["seek", "--to", "2999-01-01T00:00:00Z", "--yes"])).await.fails("future");
