@@ -8,6 +8,7 @@ use super::{
     Result, Store, Subscription,
     query::merged,
     subscriptions::{CURSOR, INHERITED, SETTLED},
+    transaction::SESSION_FIELD,
 };
 use crate::model::{LockToken, Position, SubscriptionKey, WorkerId};
 
@@ -31,6 +32,7 @@ impl Store {
         let mut fields = doc! {
             "discoveryLockOwner": owner, "discoveryLockToken": &token, "settledToken": &token,
             "discoveryLockedUntil": now.saturating_add_duration(LEASE_DURATION),
+            SESSION_FIELD: "$$REMOVE",
         };
         if seen.lease.ours {
             // A lease that was restored from a server with a later clock has not run out, but is free.
@@ -76,7 +78,10 @@ impl Store {
         key: &SubscriptionKey,
         token: &LockToken,
     ) -> Result<()> {
-        let update = doc! {"$set": {"discoveryLockedUntil": DateTime::from_millis(0)}};
+        // The driver gives the session's id to other work next, which no successor may end.
+        let update = doc! {
+            "$set": {"discoveryLockedUntil": DateTime::from_millis(0)}, "$unset": {SESSION_FIELD: ""},
+        };
         self.update_subscription(key, held_by(token), update).await?;
         Ok(())
     }

@@ -2,7 +2,8 @@
 //!
 //! A transaction locks the subscription document, and MongoDB waits 60 to 90 s before it ends one
 //! whose client has died. So the leader notes its session in that document first. A successor that
-//! finds the document locked ends that session, which any user may do to its own.
+//! finds the document locked ends that session, which any user may do to its own. A leader whose
+//! connection stalls in a transaction ends its own session.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +15,7 @@ use mongodb::{
 };
 
 use super::{
-    Result, Store, Subscription,
+    Error, Result, Store, Subscription,
     connection::majority,
     lease::held_by,
     link::{CALL_DEADLINE, Pool},
@@ -22,7 +23,7 @@ use super::{
 };
 use crate::model::{LockToken, SubscriptionKey};
 
-const SESSION_FIELD: &str = "leaderSession";
+pub(super) const SESSION_FIELD: &str = "leaderSession";
 /// A write of the subscription document that takes this long probably waits for a transaction.
 const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
@@ -60,6 +61,7 @@ impl Store {
             pool.database.collection::<RawDocumentBuf>(self.deliveries.name()),
             (merged(by_key(key), held_by(token)), update, deliveries),
         );
+        let session_id = session.id().clone();
         let transact = async move {
             let transaction = session
                 .start_transaction()
@@ -80,7 +82,12 @@ impl Store {
             });
             Ok((committed.await?, session))
         };
-        let (committed, session) = self.link.call_on(pool.clone(), CALL_DEADLINE, transact).await?;
+        let answer = self.link.call_on(pool.clone(), CALL_DEADLINE, transact).await;
+        if let Err(Error::NoAnswer(_)) = answer {
+            // The transaction may still be open, and then it blocks the lease's renewal too.
+            self.end_session(key, session_id).await;
+        }
+        let (committed, session) = answer?;
         leader.0 = Some((session, pool));
         Ok(committed)
     }
@@ -95,17 +102,20 @@ impl Store {
         let end_session = async {
             tokio::time::sleep(BLOCKED_AFTER).await;
             let session = seen.document.get_document(SESSION_FIELD).ok();
-            if let Some(session) = session.and_then(|it| Document::try_from(it).ok())
-                && let Err(error) = self.admin_command(doc! {"killSessions": [session]}).await
-            {
-                let subscription = &seen.key;
-                tracing::warn!(%subscription, %error, "cannot end the last leader's transaction");
+            if let Some(session) = session.and_then(|it| Document::try_from(it).ok()) {
+                self.end_session(&seen.key, session).await;
             }
             std::future::pending().await
         };
         tokio::select! {
             written = write => written,
             never = end_session => never,
+        }
+    }
+
+    async fn end_session(&self, subscription: &SubscriptionKey, id: Document) {
+        if let Err(error) = self.admin_command(doc! {"killSessions": [id]}).await {
+            tracing::warn!(%subscription, %error, "cannot end a transaction that a leader left open");
         }
     }
 }
