@@ -10,11 +10,12 @@ use mongodb::{
     },
 };
 use tempfile::NamedTempFile;
+use tokio::time::timeout;
 
 use super::{
     Collection, Error, Result, Store,
     clock::ServerClock,
-    link::{Link, Origin},
+    link::{CALL_DEADLINE, Link, Origin},
 };
 use crate::model::Invalid;
 
@@ -110,7 +111,11 @@ impl Connection {
 
     /// The driver reads TLS material from files only, once, as the client is made.
     pub(super) async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
-        let mut options = ClientOptions::parse(self.parse()?).await?;
+        // This asks DNS about a `mongodb+srv` URI. No client exists yet, so it is safe to drop.
+        let lookup = timeout(CALL_DEADLINE, ClientOptions::parse(self.parse()?)).await;
+        let mut options = lookup.map_err(|_| {
+            Error::Unreachable(format!("DNS has not answered in {} s", CALL_DEADLINE.as_secs()))
+        })??;
         options.max_pool_size = pool_size.or(options.max_pool_size).or(Some(POOL_SIZE));
         options.max_idle_time.get_or_insert(LONGEST_IDLE);
         options.app_name.get_or_insert_with(|| "pulse".into());
