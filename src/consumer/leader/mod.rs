@@ -39,6 +39,8 @@ use crate::{
 /// A leader gives up when discovery or ordering has not finished a step for this long. It leaves time
 /// for one call to miss its deadline and be made again.
 const LONGEST_STEP: Duration = CALL_DEADLINE.saturating_add(Duration::from_secs(5));
+/// It gives up sooner when a step fails again this long after its first failure.
+const LONGEST_FAILING: Duration = Duration::from_secs(10);
 /// At the end of a term, tasks that are still waiting for MongoDB after this long are dropped.
 const LONGEST_END: Duration = Duration::from_secs(5);
 
@@ -72,32 +74,55 @@ pub(super) struct Term {
     all_heads_are_failing: AtomicBool,
 }
 
-/// Since when a task has been trying to finish its current step.
+/// How a task's current step is going. A step that fails stays unfinished.
 #[derive(Default)]
-struct Step(Mutex<Option<Instant>>);
+struct Step(Mutex<Option<Unfinished>>);
+
+struct Unfinished {
+    since: Instant,
+    first_failure: Option<Instant>,
+    keeps_failing: bool,
+}
+
+impl Unfinished {
+    fn new() -> Self {
+        Self { since: Instant::now(), first_failure: None, keeps_failing: false }
+    }
+}
 
 impl Step {
-    /// A step that fails stays unfinished, so one that keeps failing is noticed like one that hangs.
     async fn run<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
-        self.0.lock().get_or_insert_with(Instant::now);
-        step.await.inspect(|_| *self.0.lock() = None)
+        self.0.lock().get_or_insert_with(Unfinished::new);
+        let result = step.await;
+        match (&result, &mut *self.0.lock()) {
+            (Err(_), Some(step)) => {
+                let first_failure = step.first_failure.get_or_insert_with(Instant::now);
+                step.keeps_failing = first_failure.elapsed() > LONGEST_FAILING;
+            }
+            (_, step) => *step = None,
+        }
+        result
     }
 
     /// A long step says that it is getting on.
     fn advanced(&self) {
-        let mut since = self.0.lock();
-        *since = since.map(|_| Instant::now());
+        if let Some(step) = &mut *self.0.lock() {
+            *step = Unfinished::new();
+        }
     }
 
-    fn is_stuck(&self) -> bool {
-        self.0.lock().is_some_and(|since| since.elapsed() > LONGEST_STEP)
+    /// For how long the step has been unfinished, if that is too long.
+    fn stuck_for(&self) -> Option<Duration> {
+        let step = self.0.lock();
+        let Unfinished { since, keeps_failing, .. } = step.as_ref()?;
+        Some(since.elapsed()).filter(|time| *keeps_failing || *time > LONGEST_STEP)
     }
 }
 
 /// Why a leader should give up the lease.
 pub(super) enum Fault {
     Crashed(tokio::task::JoinError),
-    Stuck(&'static str),
+    Stuck(&'static str, Duration),
 }
 
 impl Fault {
@@ -110,8 +135,8 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Crashed(crash) => write!(f, "one of its tasks has crashed: {crash}"),
-            Self::Stuck(task) => {
-                write!(f, "{task} has made no progress for {} s", LONGEST_STEP.as_secs())
+            Self::Stuck(task, time) => {
+                write!(f, "{task} has made no progress for {} s", time.as_secs())
             }
         }
     }
@@ -171,8 +196,8 @@ impl Leadership {
         let crash = std::iter::from_fn(|| self.tasks.try_join_next()).find_map(|ended| ended.err());
         let steps =
             [("discovery", &self.term.discovery_step), ("ordering", &self.term.ordering_step)];
-        let stuck = steps.into_iter().find(|(_, step)| step.is_stuck());
-        crash.map(Fault::Crashed).or(stuck.map(|(task, _)| Fault::Stuck(task)))
+        let stuck = |(task, step): (_, &Step)| Some(Fault::Stuck(task, step.stuck_for()?));
+        crash.map(Fault::Crashed).or(steps.into_iter().find_map(stuck))
     }
 
     pub async fn end(mut self) -> LockToken {
