@@ -77,10 +77,10 @@ impl Job {
     }
 }
 
-pub(super) async fn run(dispatch: Arc<Dispatch>, attempt: Attempt, mut job: Job) {
+pub(super) async fn run(dispatch: &Arc<Dispatch>, attempt: Attempt, mut job: Job) {
     let answer = match (job.payload.take(), &dispatch.handler) {
         (Some(payload), Some(handler)) => {
-            payload.deliver(&dispatch, handler.as_ref(), &attempt).await
+            payload.deliver(dispatch, handler.as_ref(), &attempt).await
         }
         _ => Err(Outcome::HandBack),
     };

@@ -14,11 +14,17 @@ mod prefetch;
 #[cfg(test)]
 mod simulation;
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, resume_unwind},
+    sync::Arc,
+    time::Instant,
+};
 
 pub(crate) use call::in_handler;
 pub(super) use claim::{Claim, EventSize, by_id, claim_pending};
 pub(super) use dispatcher::{Demand, Offer, Source};
+use futures::FutureExt;
 use parking_lot::Mutex;
 pub(super) use pool::HeldBytes;
 pub use pool::Pool;
@@ -30,7 +36,12 @@ use self::{
     locks::Locks,
     pool::Memory,
 };
-use super::{Handler, context::Context, pacer::Alarm, policy::Now};
+use super::{
+    Handler,
+    context::Context,
+    pacer::Alarm,
+    policy::{Attempt, Now},
+};
 use crate::{
     model::{LatestAnswers, Outcome, SinkTrouble},
     store::{Completion, Subscription},
@@ -49,6 +60,9 @@ pub(super) struct Dispatch {
     timer_moved: Notify,
     /// Notified while a failure waits for evidence.
     pub evidence_wanted: Notify,
+    /// The panic of a call's task. A handler's own panic is only a failed attempt, and is not put here.
+    crash: Mutex<Option<Box<dyn Any + Send>>>,
+    crashed: Notify,
     /// Rings when a pending delivery may have become due.
     pub pending_due: Alarm,
     /// Rings when an ordering key may have a new head.
@@ -83,6 +97,8 @@ impl Dispatch {
             changed: Notify::new(),
             timer_moved: Notify::new(),
             evidence_wanted: Notify::new(),
+            crash: Mutex::default(),
+            crashed: Notify::new(),
             pending_due: Alarm::default(),
             heads_changed: Alarm::default(),
             context,
@@ -128,9 +144,7 @@ impl Dispatch {
         drop(guard);
         for action in actions {
             match action {
-                Action::Call(attempt, job) => {
-                    drop(tokio::spawn(call::run(self.clone(), attempt, job)))
-                }
+                Action::Call(attempt, job) => self.spawn_call(attempt, job),
                 Action::Store(delivery, outcome, job) => {
                     if let Outcome::DeadLetter(failure) = &outcome {
                         self.context.stats.dead_letters.inc();
@@ -142,6 +156,26 @@ impl Dispatch {
             }
         }
         result
+    }
+
+    fn spawn_call(self: &Arc<Self>, attempt: Attempt, job: Job) {
+        let this = self.clone();
+        tokio::spawn(async move {
+            let call = AssertUnwindSafe(call::run(&this, attempt, job));
+            if let Err(panic) = call.catch_unwind().await {
+                *this.crash.lock() = Some(panic);
+                this.crashed.notify_one();
+            }
+        });
+    }
+
+    /// Crashes when a call's task does, so that the supervisor learns of it. That call's delivery
+    /// would otherwise stay locked for good.
+    pub async fn pass_on_crash(self: Arc<Self>) {
+        self.crashed.notified().await;
+        if let Some(panic) = self.crash.lock().take() {
+            resume_unwind(panic);
+        }
     }
 
     fn log_outage(&self, state: &mut State) {
@@ -211,10 +245,11 @@ impl Dispatch {
     /// Waits until the source may claim something.
     pub async fn next_offer(self: &Arc<Self>, source: Source) -> Offer {
         loop {
-            let changed = self.changed.notified();
+            let (changed, freed) = (self.changed.notified(), self.memory.freed());
+            let usage = self.memory.usage();
             let offer = {
                 let mut state = self.state.lock();
-                state.dispatcher.set_memory(self.memory.usage());
+                state.dispatcher.set_memory(usage);
                 state.room_is_wanted |= !state.dispatcher.has_room();
                 state.dispatcher.offer(source, self.now())
             };
@@ -223,6 +258,7 @@ impl Dispatch {
             }
             tokio::select! {
                 () = changed => {}
+                () = freed, if usage.free == 0 => {}
                 () = until(offer.better_at) => {}
             }
         }

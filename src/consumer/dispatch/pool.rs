@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, futures::Notified};
 
 use super::dispatcher::MemoryUse;
 
@@ -18,14 +18,20 @@ const GUARANTEED_BYTES: usize = 1 << 20;
 #[derive(Clone)]
 pub struct Pool {
     calls: Arc<Semaphore>,
-    bytes: Arc<AtomicUsize>,
+    memory: Arc<SharedMemory>,
+}
+
+#[derive(Default)]
+struct SharedMemory {
+    bytes: AtomicUsize,
+    freed: Notify,
 }
 
 impl Pool {
     /// `worker_count` caps the calls in flight over all subscriptions.
     pub fn new(worker_count: Option<std::num::NonZeroU32>) -> Self {
         let calls = worker_count.map_or(Semaphore::MAX_PERMITS, |count| count.get() as usize);
-        Self { calls: Arc::new(Semaphore::new(calls)), bytes: Arc::default() }
+        Self { calls: Arc::new(Semaphore::new(calls)), memory: Arc::default() }
     }
 
     /// Waits for the right to make a call. Those who wait are served in order.
@@ -38,7 +44,7 @@ impl Pool {
     }
 
     pub(super) fn memory(&self) -> Arc<Memory> {
-        Arc::new(Memory { all: self.bytes.clone(), own: AtomicUsize::new(0) })
+        Arc::new(Memory { all: self.memory.clone(), own: AtomicUsize::new(0) })
     }
 }
 
@@ -50,19 +56,24 @@ impl Default for Pool {
 
 /// One subscription's part of the memory.
 pub(in crate::consumer) struct Memory {
-    all: Arc<AtomicUsize>,
+    all: Arc<SharedMemory>,
     own: AtomicUsize,
 }
 
 impl Memory {
     pub(super) fn usage(&self) -> MemoryUse {
-        let (all, held) = (self.all.load(Relaxed), self.own.load(Relaxed));
+        let (all, held) = (self.all.bytes.load(Relaxed), self.own.load(Relaxed));
         let free = MEMORY_BYTES.saturating_sub(all).max(GUARANTEED_BYTES.saturating_sub(held));
         MemoryUse { held, free }
     }
 
+    /// Resolves when any subscription gives back bytes while the memory is full.
+    pub(super) fn freed(&self) -> Notified<'_> {
+        self.all.freed.notified()
+    }
+
     pub(super) fn hold(self: &Arc<Self>, bytes: usize) -> HeldBytes {
-        self.all.fetch_add(bytes, Relaxed);
+        self.all.bytes.fetch_add(bytes, Relaxed);
         self.own.fetch_add(bytes, Relaxed);
         HeldBytes { memory: self.clone(), bytes }
     }
@@ -76,7 +87,23 @@ pub(in crate::consumer) struct HeldBytes {
 
 impl Drop for HeldBytes {
     fn drop(&mut self) {
-        self.memory.all.fetch_sub(self.bytes, Relaxed);
-        self.memory.own.fetch_sub(self.bytes, Relaxed);
+        let Memory { all, own } = &*self.memory;
+        own.fetch_sub(self.bytes, Relaxed);
+        if all.bytes.fetch_sub(self.bytes, Relaxed) >= MEMORY_BYTES {
+            all.freed.notify_waiters();
+        }
     }
+}
+
+#[test]
+fn a_subscription_with_no_memory_hears_when_another_gives_some_back() {
+    use futures::FutureExt;
+    let pool = Pool::default();
+    let (own, other) = (pool.memory(), pool.memory());
+    let (_held, held_by_other) = (own.hold(GUARANTEED_BYTES), other.hold(MEMORY_BYTES));
+    let freed = own.freed();
+    assert_eq!(own.usage().free, 0);
+    drop(held_by_other);
+    assert_eq!(freed.now_or_never(), Some(()));
+    assert_eq!(own.usage().free, MEMORY_BYTES - GUARANTEED_BYTES);
 }

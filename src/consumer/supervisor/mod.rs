@@ -192,6 +192,7 @@ impl Supervisor {
         // These serve the calls in flight, and run until they are dropped.
         let mut serving = JoinSet::new();
         serving.spawn(dispatch.clone().keep_time());
+        serving.spawn(dispatch.clone().pass_on_crash());
         serving.spawn(completer::run(dispatch.clone(), outcomes));
         serving.spawn(locks::keep_alive(dispatch.clone()));
 
