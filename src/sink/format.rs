@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bson::RawBson;
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,7 @@ impl Encoder {
         let mut headers = HeaderMap::with_capacity(12);
         let mut content_type = "application/json";
         let events = call.events.iter();
+        let room = events.clone().map(|event| expected_length(event)).sum();
         let body = match (self.format, call.events) {
             (Format::CloudEvents, [event]) if !self.batch => {
                 for (name, value) in attributes(event) {
@@ -72,17 +74,17 @@ impl Encoder {
                         headers.insert(name, encoded(&value));
                     }
                 }
-                serde_json::to_vec(&Plain(event.payload(self.envelope)))?
+                to_body(room, &Plain(event.payload(self.envelope)))?
             }
             (Format::Pulse, [event]) if !self.batch => {
-                serde_json::to_vec(&self.node_event(event, call))?
+                to_body(room, &self.node_event(event, call))?
             }
             (Format::CloudEvents, _) => {
                 content_type = "application/cloudevents-batch+json";
-                serde_json::to_vec(&events.map(|it| self.cloud_event(it)).collect::<Vec<_>>())?
+                to_body(room, &events.map(|it| self.cloud_event(it)).collect::<Vec<_>>())?
             }
             (Format::Pulse, _) => {
-                serde_json::to_vec(&events.map(|it| self.node_event(it, call)).collect::<Vec<_>>())?
+                to_body(room, &events.map(|it| self.node_event(it, call)).collect::<Vec<_>>())?
             }
         };
         for (name, value) in current_trace_headers() {
@@ -114,6 +116,24 @@ impl Encoder {
             attempt: call.attempt,
         }
     }
+}
+
+/// A buffer that grows doubles, which for a large event would take up to three times its size.
+fn to_body(room: usize, value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut body = Vec::with_capacity(room);
+    serde_json::to_writer(&mut body, value).map(|()| body)
+}
+
+/// About how long the event is as JSON.
+fn expected_length(event: &Event) -> usize {
+    const ATTRIBUTES: usize = 512;
+    let data = match &event.data {
+        RawBson::String(text) => text.len(),
+        RawBson::Document(document) => document.as_bytes().len(),
+        RawBson::Array(array) => array.as_bytes().len(),
+        _ => 0,
+    };
+    data + ATTRIBUTES
 }
 
 /// An event's headers become extension attributes, never bare HTTP headers: a publisher must not
