@@ -100,7 +100,13 @@ impl Link {
         // Boxed, because the driver's futures take tens of kilobytes each.
         let mut work = Box::pin(work);
         tokio::spawn(async move {
-            if let Ok(result) = timeout(deadline, &mut work).await {
+            let mut answered = timeout(deadline / 2, &mut work).await;
+            if answered.is_err() {
+                // The driver may yet recover by itself, and then nothing else would be logged.
+                tracing::warn!(seconds = deadline.as_secs() / 2, "MongoDB is slow to answer");
+                answered = timeout(deadline / 2, &mut work).await;
+            }
+            if let Ok(result) = answered {
                 return drop(reply.send(result.map_err(Error::from)));
             }
             // First, so that a caller who tries again at once gets the new client.
