@@ -57,7 +57,7 @@ impl Store {
 
         let (mut oldest, mut undiscovered) = (Vec::new(), after_cursor);
         if after_cursor > 0 {
-            oldest = self.read_page(&key.topic, cursor, None, 1, false).await?.events;
+            oldest = self.read_page(&key.topic, cursor, None, 1, None).await?.events;
         }
         if (1..limit).contains(&after_cursor) {
             undiscovered = after_cursor.saturating_sub(self.count_ahead(key, cursor, limit).await?);

@@ -127,21 +127,22 @@ impl Store {
             .read_concern(ReadConcern::majority())
     }
 
-    /// The next events of a topic, in order. Uses the position index.
+    /// The next events of a topic, in order. With a budget of bytes they have their data, and the
+    /// page ends once that is used up. Uses the position index.
     pub(crate) async fn read_page(
         &self,
         topic: &str,
         after: &Position,
         through: Option<&Position>,
         limit: usize,
-        with_data: bool,
+        data_budget: Option<usize>,
     ) -> Result<Loaded> {
         let filter = merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through));
         let mut find = self.find_events_in_order(filter, limit);
-        if !with_data {
+        if data_budget.is_none() {
             find = find.projection(without_data());
         }
-        read_within(find.await?, READ_BUDGET_BYTES).await
+        read_within(find.await?, data_budget.unwrap_or(READ_BUDGET_BYTES)).await
     }
 
     /// Positions alone, read from the position index without touching a document.
@@ -206,15 +207,14 @@ impl Store {
         self.events.find(with_ids(ids)).hint(BY_ID.hint()).batch_size(ids.len() as u32 + 1)
     }
 
-    /// Whole events by id, in no order: all of them, or as many as fit the budget. One that has
+    /// Whole events by id, in no order: as many as fit the budget of bytes. One that has
     /// expired is read from the copy that this subscription keeps for a dead letter, if it has one.
     pub(crate) async fn load_events(
         &self,
         key: &SubscriptionKey,
         ids: &[&EventId],
-        all: bool,
+        budget: usize,
     ) -> Result<Loaded> {
-        let budget = if all { usize::MAX } else { READ_BUDGET_BYTES };
         let mut loaded = read_within(self.find_events_by_id(ids).await?, budget).await?;
         if loaded.complete && loaded.events.len() < ids.len() {
             let found: HashSet<_> = loaded.events.iter().map(|it| &it.position.event_id).collect();

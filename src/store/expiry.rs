@@ -130,7 +130,7 @@ impl Store {
         let now = self.now();
         let previous = subscription.expiry_check(now);
         let next_event = match newest.filter(|newest| newest.position > *cursor) {
-            Some(_) => self.read_page(&key.topic, cursor, None, 1, false).await?.events.pop(),
+            Some(_) => self.read_page(&key.topic, cursor, None, 1, None).await?.events.pop(),
             None => None,
         };
         let mut check = ExpiryCheck {

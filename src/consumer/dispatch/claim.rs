@@ -113,6 +113,18 @@ pub(in crate::consumer) fn by_id(events: Vec<StoredEvent>) -> HashMap<EventId, S
     events.into_iter().map(|event| (event.position.event_id.clone(), event)).collect()
 }
 
+/// A read that is expected to find up to this many events does not wait for other subscriptions' reads.
+const FEW_EVENTS: usize = 8;
+
+/// The memory for one read of events.
+pub(in crate::consumer) struct ReadRoom {
+    /// The read keeps no further event once it has this many bytes.
+    pub budget: usize,
+    pub reserved: HeldBytes,
+    /// To be dropped when the read has ended.
+    pub permit: Option<OwnedSemaphorePermit>,
+}
+
 /// The usual size of the topic's events, by which a read is fitted to the memory that is free.
 #[derive(Default)]
 pub(in crate::consumer) struct EventSize(Option<usize>);
@@ -131,14 +143,26 @@ impl EventSize {
 
     /// Until an event has been seen, it is one.
     pub fn events_per_read(&self, dispatch: &Dispatch) -> usize {
-        let bytes = dispatch.memory.usage().free.min(READ_BUDGET_BYTES);
+        let bytes = read_budget(dispatch);
         self.0.map_or(1, |size| bytes / size.max(1)).clamp(1, MAX_BATCH_SIZE as usize)
     }
 
-    /// Sets aside the memory for a read of this many events.
-    pub fn reserve(&self, dispatch: &Dispatch, events: usize) -> HeldBytes {
-        dispatch.memory.hold((self.0.unwrap_or(0) * events).min(READ_BUDGET_BYTES))
+    /// Sets aside the memory for a read of this many events. `all_exist` is false for a poll, which
+    /// mostly finds few or none.
+    pub async fn reserve(&self, dispatch: &Dispatch, events: usize, all_exist: bool) -> ReadRoom {
+        let permit = match all_exist && events > FEW_EVENTS {
+            true => dispatch.context.options.pool.large_read_permit().await,
+            false => None,
+        };
+        let budget = read_budget(dispatch);
+        let reserved = dispatch.memory.hold((self.0.unwrap_or(0) * events).min(budget));
+        ReadRoom { budget, reserved, permit }
     }
+}
+
+/// Never zero, so that a read gives at least one event.
+fn read_budget(dispatch: &Dispatch) -> usize {
+    dispatch.memory.usage().free.clamp(1, READ_BUDGET_BYTES)
 }
 
 #[derive(Default)]
@@ -167,8 +191,11 @@ pub(in crate::consumer) async fn claim_pending(
         fits
     });
     candidates = &candidates[..1 + fitting.count()];
-    let reserved = size.reserve(dispatch, ids.len());
-    let loaded = store.load_events(key, &ids, candidates.len() == 1).await?;
+    let ReadRoom { budget, reserved, permit } = size.reserve(dispatch, ids.len(), true).await;
+    // One delivery is read whole, however large it is.
+    let budget = if candidates.len() == 1 { usize::MAX } else { budget };
+    let loaded = store.load_events(key, &ids, budget).await?;
+    drop(permit);
     size.observe(&loaded.events);
     let mut events = by_id(loaded.events);
     let mut whole: Vec<_> = candidates
@@ -177,7 +204,7 @@ pub(in crate::consumer) async fn claim_pending(
         .collect();
     if whole.is_empty() {
         let ids: Vec<_> = first.event_ids().iter().collect();
-        events = by_id(store.load_events(key, &ids, true).await?.events);
+        events = by_id(store.load_events(key, &ids, usize::MAX).await?.events);
         whole.push(first);
     }
 

@@ -1,11 +1,15 @@
 //! What the subscriptions of one process share: a number of calls, and memory for events.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, futures::Notified};
+use tokio::time::timeout;
 
 use super::dispatcher::MemoryUse;
 
@@ -13,11 +17,17 @@ use super::dispatcher::MemoryUse;
 const MEMORY_BYTES: usize = 32 << 20;
 /// Each subscription may hold this much whatever the others hold, so that none can starve the rest.
 const GUARANTEED_BYTES: usize = 1 << 20;
+/// A read asks for a number of events. If they are larger than those before, MongoDB answers with up
+/// to 16 MiB whatever memory is free. So only this many reads of many events run at a time.
+const LARGE_READS: usize = 2;
+/// After this wait a read begins anyway, since those in front of it may have stalled.
+const LONGEST_READ_WAIT: Duration = Duration::from_secs(2);
 
 /// The limits that the subscriptions of one process share. Clones share them too.
 #[derive(Clone)]
 pub struct Pool {
     calls: Arc<Semaphore>,
+    large_reads: Arc<Semaphore>,
     memory: Arc<SharedMemory>,
 }
 
@@ -31,7 +41,11 @@ impl Pool {
     /// `worker_count` caps the calls in flight over all subscriptions.
     pub fn new(worker_count: Option<std::num::NonZeroU32>) -> Self {
         let calls = worker_count.map_or(Semaphore::MAX_PERMITS, |count| count.get() as usize);
-        Self { calls: Arc::new(Semaphore::new(calls)), memory: Arc::default() }
+        Self {
+            calls: Arc::new(Semaphore::new(calls)),
+            large_reads: Arc::new(Semaphore::new(LARGE_READS)),
+            memory: Arc::default(),
+        }
     }
 
     /// Waits for the right to make a call. Those who wait are served in order.
@@ -41,6 +55,10 @@ impl Pool {
 
     pub(super) fn free_call_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.calls.clone().try_acquire_owned().ok()
+    }
+
+    pub(super) async fn large_read_permit(&self) -> Option<OwnedSemaphorePermit> {
+        timeout(LONGEST_READ_WAIT, self.large_reads.clone().acquire_owned()).await.ok()?.ok()
     }
 
     pub(super) fn memory(&self) -> Arc<Memory> {

@@ -40,6 +40,7 @@ pub(super) struct Discovery {
     pub rest_until: Instant,
     pacer: Pacer,
     event_size: EventSize,
+    last_page_was_full: bool,
     next_page: Next,
     document: watch::Receiver<Arc<Subscription>>,
     /// The cursor and the mark as stored, and since when.
@@ -114,6 +115,7 @@ impl Discovery {
             rest_until: now,
             pacer: Pacer::new(),
             event_size: EventSize::default(),
+            last_page_was_full: false,
             next_page: Next::At(now),
             document: term.context.document.clone(),
             saved: (cursor, settled, now),
@@ -203,9 +205,15 @@ impl Discovery {
         };
         let limit = ((own + for_others) * batch).min(most - most % batch.min(most));
         let (topic, after) = (&context.key.topic, self.unsettled.cursor());
-        let reserved = with_data.then(|| self.event_size.reserve(&dispatch, limit));
-        let page =
-            context.store.read_page(topic, after, through.as_ref(), limit, with_data).await?;
+        let room = match with_data {
+            true => Some(self.event_size.reserve(&dispatch, limit, self.last_page_was_full).await),
+            false => None,
+        };
+        let budget = room.as_ref().map(|room| room.budget);
+        let page = context.store.read_page(topic, after, through.as_ref(), limit, budget).await?;
+        let reserved = room.map(|room| room.reserved);
+        let more = page.events.len() == limit || !page.complete;
+        self.last_page_was_full = more;
         let (read, count) = (Instant::now(), page.events.len());
         if with_data {
             let was_known = self.event_size.is_known();
@@ -215,7 +223,6 @@ impl Discovery {
                 return Ok(Next::At(read));
             }
         }
-        let more = count == limit || !page.complete;
         dispatch.discovery_has_more(more);
         if !more && let Some(through) = through.filter(|_| count == 0) {
             self.unsettled.advance(through, Some(Digest::default()), read); // it has expired since
