@@ -2,12 +2,6 @@
 
 use bson::doc;
 use pulse::{NewEvent, Options, Pulse};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy},
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::*;
 
@@ -17,22 +11,14 @@ const REFUSAL: &str = "does not stamp";
 struct WithoutStamps {
     db: TestDb,
     uri: String,
-    _proxy: AbortOnDropHandle<()>,
+    _proxy: Proxy,
 }
 
 impl WithoutStamps {
     async fn start() -> Self {
         let db = TestDb::new().await;
-        let server = db.uri.split('/').nth(2).unwrap().to_owned();
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let uri = db.uri.replace(&server, &listener.local_addr().unwrap().to_string());
-        let proxy = tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(forward(client, TcpStream::connect(&server).await.unwrap()));
-            }
-        });
-        Self { db, uri, _proxy: AbortOnDropHandle::new(proxy) }
+        let proxy = Proxy::rewriting(&db.uri, fill_empty_sequences).await;
+        Self { db, uri: proxy.uri.clone(), _proxy: proxy }
     }
 
     async fn pulse(&self) -> Pulse {
@@ -40,24 +26,10 @@ impl WithoutStamps {
     }
 }
 
-async fn forward(mut client: TcpStream, mut server: TcpStream) -> std::io::Result<()> {
+fn fill_empty_sequences(request: &mut [u8]) {
     const EMPTY: &[u8] = b"\x11sequence\0\0\0\0\0\0\0\0\0";
-    let ((mut requests, mut to_client), (mut replies, mut to_server)) =
-        (client.split(), server.split());
-    let rewrite = async {
-        loop {
-            let length = requests.read_u32_le().await?;
-            let mut message = vec![0; length as usize - 4];
-            requests.read_exact(&mut message).await?;
-            while let Some(at) = message.windows(EMPTY.len()).position(|it| it == EMPTY) {
-                message[at + EMPTY.len() - 8] = 1;
-            }
-            to_server.write_all(&[&length.to_le_bytes()[..], &message].concat()).await?;
-        }
-    };
-    tokio::select! {
-        ended = rewrite => ended,
-        ended = copy(&mut replies, &mut to_client) => ended.map(drop),
+    while let Some(at) = request.windows(EMPTY.len()).position(|it| it == EMPTY) {
+        request[at + EMPTY.len() - 8] = 1;
     }
 }
 

@@ -1,5 +1,6 @@
 mod database;
 mod inbox;
+mod proxy;
 mod servers;
 mod sink;
 #[path = "../../../e2e/support/wait.rs"]
@@ -11,10 +12,11 @@ use std::time::Duration;
 use bson::Document;
 pub use database::{GROUP, TestDb};
 pub use inbox::{Inbox, Numbered};
+pub use proxy::Proxy;
 use pulse::Listener;
 pub use servers::{Servers, signal};
 pub use sink::{Request, Sink, reset_connection};
-pub use wait::eventually;
+pub use wait::{PATIENCE, eventually};
 pub use worker::WorkerProcess;
 
 pub const TOPIC: &str = "orders";
