@@ -3,7 +3,7 @@ SHELL := bash
 .SHELLFLAGS := -euo pipefail -c
 .NOTPARALLEL:
 .DEFAULT_GOAL := help
-.PHONY: help demo test rust format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e interop soak bench bench-operator generate
+.PHONY: help demo check test rust format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e interop soak bench bench-operator generate
 
 tools = source scripts/lib.sh; use_tools
 # What tests call to check our output against other implementations.
@@ -19,6 +19,10 @@ help: ## List the targets
 
 demo: ## Deliver events on a throw-away cluster; KEEP=1 leaves it up
 	@scripts/demo.sh
+
+check: format clippy test-unit ## The quick part of the checks, for use while you work
+	$(tools) $(CHECKERS); scripts/with-mongod.sh cargo test --locked --test mongodb -- --test-threads 4 \
+		core:: http_sink:: --skip topologies::
 
 test: format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e ## Run every check below
 
@@ -67,7 +71,7 @@ interop: rust ## Tests beside the real Node Pulse, which PULSE_NODE_MODULE names
 	$(tools) node; scripts/with-mongod.sh \
 		cargo test --locked --test mongodb -- --ignored --nocapture --test-threads 1 interop::
 
-soak: rust ## The fault suite at length: a million events and 112 faults
+soak: rust ## The fault suite at length: a million events and 136 faults
 	$(tools) $(CHECKERS); FAULT_EVENTS=1000000 FAULT_ROUNDS=8 scripts/with-mongod.sh \
 		cargo test --locked --release --test mongodb -- --nocapture no_fault_loses
 

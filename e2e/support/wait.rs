@@ -10,7 +10,8 @@ pub async fn eventually<T, E: Display>(
     what: &str,
     mut probe: impl AsyncFnMut() -> Result<T, E>,
 ) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let shorter = std::env::var("TEST_PATIENCE_SECONDS").map(|it| it.parse().expect("a number"));
+    let deadline = Instant::now() + shorter.map_or(PATIENCE, Duration::from_secs);
     let mut pause = Duration::from_millis(100);
     loop {
         match probe().await {

@@ -230,7 +230,7 @@ async fn a_lone_event_outlasts_a_sink_that_says_it_is_unavailable() {
     let _worker = db.worker(json!({"sink": {"url": sink.url()}, "retryDelayMs": 10}));
     let id = db.publish(0..1).await.remove(0);
     until_equal("ended deliveries", 1, async || {
-        db.count("deliveries", doc! {"finalAttempt": 4}).await
+        db.count("deliveries", doc! {"finalAttempt": 1}).await
     })
     .await;
     assert_eq!(db.delivery(&id).await.get_str("status").unwrap(), "v2-success");

@@ -112,10 +112,11 @@ impl Outage {
         !self.answered
     }
 
-    /// `None` while the latest probes succeed, or if there has lately been nothing to probe with.
+    /// `None` if the last probe succeeded, or if there has lately been nothing to probe with.
     pub fn report(&self, success_elsewhere: Option<DateTime>) -> Option<Trouble> {
         let outdated_by = self.last_failure?.saturating_add_duration(REPORT_LIFETIME);
-        let is_current = self.recovery.is_none() && success_elsewhere < Some(outdated_by);
+        let is_current = self.recovery.as_ref().is_none_or(|it| it.last_failed)
+            && success_elsewhere < Some(outdated_by);
         is_current.then(|| Trouble { since: self.since, cause: self.cause.clone() })
     }
 

@@ -37,7 +37,8 @@ impl TestDb {
 
 #[tokio::test]
 async fn dead_letters_and_dead_batches_outlive_their_events() {
-    for listener in [quick(), batched(quick(), 3), quick().ordered(true)] {
+    // In each of these, rejections in a row make dead letters and no outage.
+    for listener in [quick().at_most_once(), batched(quick(), 3), quick().ordered(true)] {
         let (db, inbox) = (TestDb::for_ordering().await, Inbox::default());
         let ids = db.publish(0..3).await;
         db.consume_all(listener.clone(), |_| true).await;

@@ -147,7 +147,7 @@ async fn a_batch_of_late_events_is_bounded_in_bytes() {
 #[tokio::test]
 async fn a_payload_of_another_type_keeps_no_other_member_from_the_handler() {
     let (db, batches) = (TestDb::new().await, Batches::default());
-    // More in a row than it takes to open the breaker.
+    // More in a row than it takes to show an outage.
     for n in 1..=8 {
         db.publisher().await.publish(TOPIC, &"no number").await.unwrap();
         db.publish(n..n + 1).await;

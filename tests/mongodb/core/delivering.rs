@@ -83,14 +83,16 @@ async fn a_panic_is_a_failed_attempt_and_a_rejection_gets_no_retry() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let ids = db.publish(0..2).await;
     let wrong_type = db.publisher().await.publish(TOPIC, &"no number").await.unwrap();
+    // Without these, three failures in a row would be an outage.
+    db.publish(2..6).await;
     let answer = async |event: Received<Numbered>| match (event.data.n, event.attempt) {
         (0, 1) => panic!("out of ink"),
-        (0, _) => Ok(()),
-        _ => Err(HandlerError::reject("never")),
+        (1, _) => Err(HandlerError::reject("never")),
+        _ => Ok(()),
     };
     let pulse = db.pulse().await;
     inbox.subscribe(&pulse, quick(), answer).await;
-    db.wait_status("v2-success", 1).await;
+    db.wait_status("v2-success", 5).await;
     db.wait_status("v2-error", 2).await;
 
     let panicked = db.delivery(&ids[0]).await;

@@ -34,8 +34,6 @@ pub struct Call {
     pub began: Instant,
     /// When the sink answered with a success.
     pub accepted: Option<Instant>,
-    /// The sink was failing for every event.
-    pub in_outage: bool,
 }
 
 #[derive(Default)]
@@ -102,12 +100,7 @@ impl Evidence {
     ) -> Result<(), &'static str> {
         let calls = self.calls_of(&event.id);
         let accepted = calls.iter().position(|call| call.accepted.is_some());
-        let may_die = match event.promise {
-            Promise::AtLeastOnce => false,
-            // With one call at a time, an outage looks like poison until five events have failed.
-            Promise::Ordered => calls.last().is_some_and(|call| call.in_outage),
-            Promise::AtMostOnce => true,
-        };
+        let may_die = event.promise == Promise::AtMostOnce;
         match (accepted, dead.get(event.id.as_str())) {
             (None, None) => return Err("lost"),
             (None, Some(false)) if !may_die => return Err("a sound event died"),
@@ -184,13 +177,14 @@ fn each_invariant_can_fail() {
         attempt,
         began: at(second),
         accepted: accepted.then(|| at(second + 1)),
-        in_outage: false,
     };
     let success_at_2 = bson::doc! {
         "_id": "d", "eventId": "b", "status": "v2-success",
         "attempts": [{"attempt": 2, "status": "success", "lockToken": "t"}],
     };
+    let dead = bson::doc! {"_id": "d", "eventId": "b", "status": "v2-error", "attempts": []};
     for (promise, calls, delivery, expected) in [
+        (Promise::Ordered, vec![call(1, 9, false)], Some(dead), Some("a sound event died")),
         (Promise::Ordered, vec![call(1, 9, true)], None, None),
         (Promise::AtLeastOnce, vec![call(1, 9, false)], None, Some("lost")),
         (Promise::AtLeastOnce, vec![call(1, 9, true), call(2, 20, true)], None, Some("repeated")),

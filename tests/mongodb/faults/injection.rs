@@ -13,6 +13,7 @@ pub const LOCK_TIMEOUT: Duration = Duration::from_secs(8);
 const SINK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than a lock and than the discovery lease.
 const FREEZE: Duration = Duration::from_secs(13);
+const COMMANDS: [&str; 5] = ["insert", "update", "findAndModify", "find", "commitTransaction"];
 const SKEW_MINUTES: i64 = 7;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -31,10 +32,12 @@ pub enum Fault {
     KillPrimary,
     DropConnections,
     LoseReplies,
+    /// A few calls get no answer, and are carried out after their deadline.
+    StallConnections,
     Sink(SinkFault),
 }
 
-pub const FAULTS: [Fault; 14] = [
+pub const FAULTS: [Fault; 17] = [
     Fault::Kill(Role::Leader),
     Fault::Kill(Role::Follower),
     Fault::Freeze(Role::Leader),
@@ -45,10 +48,13 @@ pub const FAULTS: [Fault; 14] = [
     Fault::KillPrimary,
     Fault::DropConnections,
     Fault::LoseReplies,
+    Fault::StallConnections,
     Fault::Sink(SinkFault::Slow),
     Fault::Sink(SinkFault::Resets),
     Fault::Sink(SinkFault::Hangs),
     Fault::Sink(SinkFault::EndlessBody),
+    Fault::Sink(SinkFault::Flaps),
+    Fault::Sink(SinkFault::Throttles),
 ];
 
 pub struct System {
@@ -65,8 +71,9 @@ impl System {
         let answering = receiver.clone();
         let sink = Sink::start(move |request| answering.clone().answer(request)).await.forgetful();
         let manifests = TOPICS.iter().map(|topic| {
+            // An event's retries outlast a fault of the sink, as they must where no other event is tried.
             let mut spec = json!({
-                "topic": topic.name, "retryDelayMs": 50, "retryBackoffMultiplier": 1.3,
+                "topic": topic.name, "maxRetries": 8, "retryDelayMs": 150, "retryMaxDelayMs": 800,
                 "lockTimeoutMs": LOCK_TIMEOUT.as_millis(), "pollIntervalMs": 200,
                 "sink": {"url": sink.url(), "format": "pulse", "timeoutMs": SINK_TIMEOUT.as_millis()},
             });
@@ -151,6 +158,18 @@ impl System {
                 let error = doc! {"code": 64, "errmsg": "waiting for replication timed out"};
                 self.fail_commands(db, doc! {"writeConcernError": error}).await;
             }
+            Fault::StallConnections => {
+                let stall = pulse::store::CALL_DEADLINE + Duration::from_secs(3);
+                let how = doc! {
+                    "failCommands": COMMANDS.as_slice(), "appName": db.db.name(),
+                    "blockConnection": true, "blockTimeMS": stall.as_millis() as i32,
+                };
+                let mode = doc! {"times": 6};
+                self.servers
+                    .admin(doc! {"configureFailPoint": "failCommand", "mode": mode, "data": how})
+                    .await;
+                sleep(stall).await;
+            }
             Fault::Sink(fault) => {
                 *self.receiver.fault.lock() = Some(fault);
                 sleep(Duration::from_secs(3)).await;
@@ -160,8 +179,7 @@ impl System {
     }
 
     async fn fail_commands(&self, db: &TestDb, mut how: Document) {
-        let commands = ["insert", "update", "findAndModify", "find", "commitTransaction"];
-        how.extend(doc! {"failCommands": commands.as_slice(), "appName": db.db.name()});
+        how.extend(doc! {"failCommands": COMMANDS.as_slice(), "appName": db.db.name()});
         let mode = doc! {"activationProbability": 0.3};
         self.servers
             .admin(doc! {"configureFailPoint": "failCommand", "mode": mode, "data": how})

@@ -50,7 +50,7 @@ async fn note_stalls(probe: mongodb::Collection<bson::Document>, evidence: Arc<M
 }
 
 /// Waits until nothing is owed. Sound events go on arriving, as they do in life: poison at the
-/// very end of a topic looks like an outage until one succeeds.
+/// very end of a topic looks like an outage until others succeed.
 async fn drain(db: &TestDb, lanes: &mut [Lane], evidence: &Mutex<Evidence>) {
     for topic in &TOPICS {
         let lane = lanes.iter_mut().find(|lane| lane.topic.name == topic.name).unwrap();
@@ -98,7 +98,7 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
     let servers = Servers::replica_set(3).await;
     let db = TestDb::on(&servers.uri).await;
     let (pulse, evidence) = (db.publisher().await, Arc::<Mutex<Evidence>>::default());
-    let receiver = Receiver { evidence: evidence.clone(), fault: Arc::default() };
+    let receiver = Receiver::new(evidence.clone());
     let mut system = System::start(servers, &db, receiver).await;
 
     tokio::spawn(note_stalls(db.db.collection("probe"), evidence.clone()));
@@ -140,14 +140,8 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
     let dead_letters = db.count("deliveries", doc! {"status": "v2-error"}).await;
     let evidence = evidence.lock();
     let accepted = |calls: &&Vec<Call>| calls.iter().filter(|call| call.accepted.is_some()).count();
-    let died_sound = |event: &&Published| {
-        !event.poison
-            && event.promise != Promise::AtMostOnce
-            && !event.id.starts_with("batched")
-            && evidence.calls.get(&event.id).is_none_or(|calls| accepted(&calls) == 0)
-    };
     println!(
-        "seed {seed}: {} events ({} poison), {} faults and {} stalls, {:.0?}; {} accepted, {} of them more than once; {dead_letters} dead letters; {} at-least-once events outside batches died sound; no violation",
+        "seed {seed}: {} events ({} poison), {} faults and {} stalls, {:.0?}; {} accepted, {} of them more than once; {dead_letters} dead letters; no violation",
         evidence.published.len(),
         evidence.published.iter().filter(|event| event.poison).count(),
         faults.len(),
@@ -155,7 +149,6 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
         started.elapsed(),
         evidence.calls.values().filter(|calls| accepted(calls) > 0).count(),
         evidence.calls.values().filter(|calls| accepted(calls) > 1).count(),
-        evidence.published.iter().filter(died_sound).count(),
     );
 }
 
@@ -175,12 +168,7 @@ async fn with_the_sweep_off_the_checker_reports_the_skipped_event() {
     }
     pulse.close().await;
 
-    let call = Call {
-        attempt: 1,
-        began: Instant::now(),
-        accepted: Some(Instant::now()),
-        in_outage: false,
-    };
+    let call = Call { attempt: 1, began: Instant::now(), accepted: Some(Instant::now()) };
     let published = |n: u32| Published {
         id: n.to_string(),
         promise: Promise::AtLeastOnce,

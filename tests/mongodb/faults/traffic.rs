@@ -34,35 +34,35 @@ pub const TOPICS: [Topic; 5] = [
     Topic {
         name: "plain",
         promise: Promise::AtLeastOnce,
-        settings: || json!({"maxRetries": 8}),
+        settings: || json!({}),
         lanes: 4,
         share: 600,
     },
     Topic {
         name: "batched",
         promise: Promise::AtLeastOnce,
-        settings: || json!({"maxRetries": 8, "batchSize": 20}),
+        settings: || json!({"batchSize": 20}),
         lanes: 2,
         share: 290,
     },
     Topic {
         name: "once",
         promise: Promise::AtMostOnce,
-        settings: || json!({"delivery": "at-most-once"}),
+        settings: || json!({"delivery": "at-most-once", "maxRetries": 0}),
         lanes: 2,
         share: 50,
     },
     Topic {
         name: "keyed",
         promise: Promise::Ordered,
-        settings: || json!({"maxRetries": 8, "orderingKey": "data.lane"}),
+        settings: || json!({"orderingKey": "data.lane"}),
         lanes: 16,
         share: 56,
     },
     Topic {
         name: "ordered",
         promise: Promise::Ordered,
-        settings: || json!({"maxRetries": 8, "ordered": true}),
+        settings: || json!({"ordered": true}),
         lanes: 2,
         share: 4,
     },
@@ -153,15 +153,32 @@ pub enum SinkFault {
     Resets,
     Hangs,
     EndlessBody,
+    /// It fails with 500 or 503 for a moment, works for a moment, and so on.
+    Flaps,
+    /// It takes ten calls in each tenth of a second, and answers the rest with 429.
+    Throttles,
 }
 
 #[derive(Clone)]
 pub struct Receiver {
     pub evidence: Arc<Mutex<Evidence>>,
     pub fault: Arc<Mutex<Option<SinkFault>>>,
+    started: Instant,
+    /// The present tenth of a second, and the calls in it.
+    window: Arc<Mutex<(u128, u32)>>,
 }
 
 impl Receiver {
+    pub fn new(evidence: Arc<Mutex<Evidence>>) -> Self {
+        Self { evidence, fault: Arc::default(), started: Instant::now(), window: Arc::default() }
+    }
+
+    fn is_over_its_rate(&self) -> bool {
+        let (mut window, now) = (self.window.lock(), self.started.elapsed().as_millis() / 100);
+        *window = (now, if window.0 == now { window.1 + 1 } else { 1 });
+        window.1 > 10
+    }
+
     /// Reads the `pulse` format.
     pub async fn answer(self, request: Request) -> Response {
         #[derive(Deserialize)]
@@ -175,15 +192,9 @@ impl Receiver {
             _ => vec![serde_json::from_slice(&request.body).unwrap()],
         };
         let fault = *self.fault.lock();
-        let in_outage = matches!(fault, Some(SinkFault::Resets | SinkFault::Hangs));
         let note = |calls: &mut HashMap<String, Vec<Call>>, event: &Event| {
             let calls = calls.entry(event.id.clone()).or_default();
-            calls.push(Call {
-                attempt: event.attempt,
-                began: Instant::now(),
-                accepted: None,
-                in_outage,
-            });
+            calls.push(Call { attempt: event.attempt, began: Instant::now(), accepted: None });
             calls.len() - 1
         };
         let places: Vec<_> =
@@ -193,7 +204,15 @@ impl Receiver {
             Some(SinkFault::Slow) => tokio::time::sleep(Duration::from_millis(700)).await,
             Some(SinkFault::Resets) => reset_connection(),
             Some(SinkFault::Hangs) => std::future::pending().await,
-            Some(SinkFault::EndlessBody) | None => {}
+            Some(SinkFault::Flaps) => match self.started.elapsed().as_millis() / 300 % 4 {
+                0 => return StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+                2 => return StatusCode::SERVICE_UNAVAILABLE.into_response(),
+                _ => {}
+            },
+            Some(SinkFault::Throttles) if self.is_over_its_rate() => {
+                return (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "1")]).into_response();
+            }
+            Some(SinkFault::Throttles | SinkFault::EndlessBody) | None => {}
         }
         let refusal = |(event, place): (&Event, &usize)| {
             event.data.poison.or((event.data.fails_once && *place == 0).then_some(503))
@@ -206,11 +225,11 @@ impl Receiver {
                 Some(Instant::now());
         }
         match fault {
-            Some(_) => {
+            Some(SinkFault::EndlessBody) => {
                 Body::from_stream(futures::stream::repeat(Ok::<_, Infallible>(&[0; 4096][..])))
                     .into_response()
             }
-            None => ().into_response(),
+            _ => ().into_response(),
         }
     }
 }
