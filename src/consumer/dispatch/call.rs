@@ -41,7 +41,7 @@ pub(super) struct Job {
 struct Payload {
     events: Vec<Arc<Event>>,
     undecodable: Option<Failure>,
-    /// A prefetched delivery has none yet.
+    /// A delivery that waits for its call has none yet.
     call_permit: Option<OwnedSemaphorePermit>,
     _memory: HeldBytes,
 }

@@ -48,7 +48,7 @@ impl Claim {
         };
         let events: Vec<_> = delivery.event_ids().iter().map(|id| events.remove(id)).collect();
         let held = memory.hold(events.iter().flatten().map(|event| event.size).sum());
-        let permit = permit.filter(|_| !admission.is_prefetch);
+        let permit = permit.filter(|_| !admission.may_wait);
         let job = Job::new(self.lock.token.clone(), events, held, permit);
         self.members.push((admission, delivery.clone(), job));
         true

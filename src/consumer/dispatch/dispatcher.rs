@@ -91,8 +91,8 @@ pub struct Offer {
 #[derive(Debug)]
 #[must_use]
 pub struct Admission {
-    /// It has to wait for a free call.
-    pub is_prefetch: bool,
+    /// Its call may have to wait, for a free call or for the rate limit.
+    pub may_wait: bool,
     is_probe: bool,
     settings: Arc<Settings>,
 }
@@ -188,8 +188,8 @@ impl<J> Dispatcher<J> {
     }
 
     /// Tells the policy what the other replicas' sinks have answered.
-    pub fn hear_from_others(&mut self, answers: LatestAnswers) {
-        self.policy.hear_from_others(answers);
+    pub fn hear_from_others(&mut self, answers: LatestAnswers, now: Now) {
+        self.policy.hear_from_others(answers, now);
     }
 
     pub fn is_probing(&self) -> bool {
@@ -225,9 +225,15 @@ impl<J> Dispatcher<J> {
         !self.role.is_canary && self.settings.as_ref().is_some_and(suits)
     }
 
+    fn limit_for_probes(&self) -> usize {
+        self.policy.limit_for_probes().min(self.role.max_concurrency)
+    }
+
     /// How many deliveries may be held: for calls, and in addition by prefetch.
     fn capacity(&self) -> (usize, usize) {
-        let Allowance::Calls { limit, per_second } = self.policy.allowance() else { return (1, 0) };
+        let Allowance::Calls { limit, per_second } = self.policy.allowance() else {
+            return (self.limit_for_probes(), 0);
+        };
         let paced = per_second.map(|rate| (rate * PACED_CLAIM.as_secs_f64()).ceil() as usize);
         let calls = paced.map_or(limit, |paced| limit.min(self.policy.in_flight() + paced));
         let ahead = self.may_prefetch_any()
@@ -277,7 +283,8 @@ impl<J> Dispatcher<J> {
         };
         if let Allowance::Probe(probes) = self.policy.allowance() {
             let due = probes.iter().filter(|(_, at)| *at <= now.instant);
-            let selections: Vec<_> = due.map(|(among, _)| selection(*among)).collect();
+            let mut selections: Vec<_> = due.map(|(among, _)| selection(*among)).collect();
+            selections.dedup_by_key(|it| it.among);
             let better_at = probes.iter().map(|(_, at)| *at).filter(|at| *at > now.instant).min();
             let calls = selections.len().min(1);
             return Offer { calls, total: calls, selections, is_probe: true, better_at };
@@ -339,7 +346,9 @@ impl<J> Dispatcher<J> {
             return None;
         }
         self.claiming += 1;
-        Some(Admission { is_prefetch, is_probe: offer.is_probe, settings })
+        let is_paced =
+            matches!(self.policy.allowance(), Allowance::Calls { per_second: Some(_), .. });
+        Some(Admission { may_wait: is_prefetch || is_paced, is_probe: offer.is_probe, settings })
     }
 
     /// The claim failed, or another worker was first.
@@ -365,7 +374,7 @@ impl<J> Dispatcher<J> {
 
     pub fn answered(&mut self, attempt: Attempt, job: J, verdict: Verdict, now: Now) {
         if !matches!(verdict, Verdict::NotSent(_)) {
-            self.prefetch.call_took(now.instant - attempt.began);
+            self.prefetch.call_took(now.instant - attempt.began.instant);
         }
         self.answered.insert(attempt.number, job);
         self.policy.answered(attempt, verdict, now);
@@ -400,7 +409,7 @@ impl<J> Dispatcher<J> {
         while let Some(front) = self.queue.front() {
             let (limit, probing) = match self.policy.allowance() {
                 Allowance::Calls { limit, .. } => (limit, false),
-                Allowance::Probe(_) => (1, true),
+                Allowance::Probe(_) => (self.limit_for_probes(), true),
             };
             let late = now.instant >= front.until;
             let hand_back = late || self.settings.is_none() || probing && !front.admission.is_probe;

@@ -289,7 +289,7 @@ impl Dispatch {
     }
 
     pub fn hear_from_others(self: &Arc<Self>, answers: LatestAnswers) {
-        self.with(|dispatcher, _| dispatcher.hear_from_others(answers));
+        self.with(|dispatcher, now| dispatcher.hear_from_others(answers, now));
     }
 
     /// The deliveries that this worker has claimed and not yet ended.

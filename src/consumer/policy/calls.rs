@@ -1,11 +1,17 @@
 //! Numbers the calls in the order in which they begin, and remembers how the later ones have ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 pub(in crate::consumer) type CallNumber = u64;
 
 /// Bounds the memory while one call runs for very long.
 const MOST_REMEMBERED: usize = 4096;
+/// The bounds of the time for which a decision waits for a call that is still running.
+const LEAST_PATIENCE: Duration = Duration::from_secs(30);
+const MOST_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Answers {
@@ -21,6 +27,8 @@ pub(super) struct Calls {
     /// The calls that ended without success after one that is still in flight had begun. The value says
     /// whether the failure counts against the sink.
     unsuccessful: BTreeMap<CallNumber, bool>,
+    /// About the longest time that a recent success has taken.
+    slow_success: Duration,
 }
 
 impl Calls {
@@ -39,8 +47,18 @@ impl Calls {
         self.in_flight.last() > Some(&number)
     }
 
-    pub fn succeeded(&mut self, number: CallNumber) {
+    pub fn is_running(&self, number: CallNumber) -> bool {
+        self.in_flight.contains(&number)
+    }
+
+    /// How long a decision waits for a running call. A library's handler may never return.
+    pub fn patience(&self) -> Duration {
+        (self.slow_success * 2).clamp(LEAST_PATIENCE, MOST_PATIENCE)
+    }
+
+    pub fn succeeded(&mut self, number: CallNumber, took: Duration) {
         self.in_flight.remove(&number);
+        self.slow_success = took.max(self.slow_success - self.slow_success / 16);
     }
 
     pub fn did_not_succeed(&mut self, number: CallNumber, counts_against_sink: bool) {

@@ -4,7 +4,7 @@
 //! halved on trial. A step that delivers less is taken back. Time-outs count only if the calls that succeed are
 //! slow too, so events that time out by themselves do not slow the others.
 //!
-//! After any outage, calls start again from one, with one more for each success.
+//! After any outage, new calls start again from one, with one more for each success.
 
 use std::time::{Duration, Instant};
 
@@ -72,8 +72,8 @@ impl ConcurrencyLimit {
     }
 
     /// An outage has begun or ended. If calls have just timed out, too many at once may be its cause.
-    pub fn start_again(&mut self, now: Instant) {
-        self.resuming = 1;
+    pub fn start_again(&mut self, in_flight: usize, now: Instant) {
+        self.resuming = in_flight + 1;
         if self.last_timeout.is_some_and(|(at, _)| now < at + REST) {
             (self.limit, self.resuming, self.changed_at) = (1, self.most, Some(now));
             (self.trial, self.rest_until, self.round) = Default::default();
@@ -81,7 +81,8 @@ impl ConcurrencyLimit {
     }
 
     pub fn observe(&mut self, attempt: &Attempt, verdict: &Verdict, now: Instant) {
-        let (timed_out, took) = (cause_of(verdict) == Some(Cause::Timeout), now - attempt.began);
+        let (timed_out, took) =
+            (cause_of(verdict) == Some(Cause::Timeout), now - attempt.began.instant);
         if timed_out {
             self.last_timeout = Some((now, took));
         } else {
@@ -90,7 +91,7 @@ impl ConcurrencyLimit {
         let is_known_bad = attempt.delivery.blame() == Some(Blame::Event);
         if attempt.is_probe
             || timed_out && is_known_bad
-            || self.changed_at.is_some_and(|at| attempt.began < at)
+            || self.changed_at.is_some_and(|at| attempt.began.instant < at)
         {
             return;
         }

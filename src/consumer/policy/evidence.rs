@@ -22,8 +22,8 @@ use crate::model::{Blame, EventId, Failing, Failure, LatestAnswers, Position};
 
 /// How long a failure waits for evidence.
 const WAIT: Duration = Duration::from_secs(1);
-/// Before it declares an outage, it waits this long at most for calls that are still running.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+/// A failure that would make a dead letter waits this long at most, while evidence keeps coming.
+const LAST_ATTEMPTS_WAIT: Duration = Duration::from_secs(30);
 /// This many later successes end the wait early. One alone could be luck.
 const ENOUGH_SUCCESSES: usize = 3;
 /// When this many events have failed in a row, no more calls begin. The number grows towards the second
@@ -52,15 +52,15 @@ pub(super) struct Evidence {
     /// For the other replicas, and from them.
     pub own_answers: LatestAnswers,
     pub others_answers: LatestAnswers,
-    /// The events that have failed in calls that began after it.
+    /// The events that have failed in calls that began after `last_success`.
     failed_since: BTreeMap<EventId, (CallNumber, DateTime)>,
     /// The longest such row that a success has ended since the last outage.
     longest_row: usize,
     /// Set while the row is too long: its first call, when it became so, and the failure that made it so.
     suspicion: Option<(CallNumber, Instant, Failure)>,
     waiting: Vec<Waiting>,
-    /// When the latest calls succeeded that were no probes, the oldest first.
-    successes_at: [Option<DateTime>; ENOUGH_SUCCESSES],
+    /// When the latest calls began that succeeded and were no probes, the oldest first.
+    successes_began: [Option<DateTime>; ENOUGH_SUCCESSES],
     /// Probes have shown that the events before this position are bad.
     bad_run: Option<(Position, Instant)>,
 }
@@ -81,8 +81,8 @@ impl Evidence {
             *end = attempt.delivery.position.clone();
         }
         if !attempt.is_probe {
-            self.successes_at.rotate_left(1);
-            self.successes_at[ENOUGH_SUCCESSES - 1] = Some(now.date);
+            self.successes_began[0] = self.successes_began[0].max(Some(attempt.began.date));
+            self.successes_began.sort_unstable();
         }
         self.count(attempt.number, true, now);
     }
@@ -92,7 +92,8 @@ impl Evidence {
             waiting.later.add(succeeded);
             // Before a dead letter is made, more evidence is worth waiting for while it keeps coming.
             if waiting.call.would_be_final() {
-                waiting.until = (now.instant + WAIT).min(waiting.call.at.instant + LONGEST_WAIT);
+                waiting.until =
+                    (now.instant + WAIT).min(waiting.call.at.instant + LAST_ATTEMPTS_WAIT);
             }
         }
     }
@@ -111,7 +112,7 @@ impl Evidence {
         let delivery = &call.attempt.delivery;
         let in_run =
             |(end, until): &(Position, Instant)| delivery.position < *end && now.instant < *until;
-        let others_succeeded = |failing: Failing| self.successes_at[0] > Some(failing.since);
+        let others_succeeded = |failing: Failing| self.successes_began[0] > Some(failing.since);
         !call.is_in_grace()
             && (delivery.blame() == Some(Blame::Event)
                 || delivery.attempt > 0 && delivery.failing.is_some_and(others_succeeded)
@@ -132,9 +133,6 @@ impl Evidence {
             return Finding::Judged(call.into(), Cost::Charged(Some(Blame::Event)));
         }
         let Attempt { number, delivery, .. } = &call.attempt;
-        // The sink keeps saying that it is busy. On a quiet topic no second event comes to confirm it.
-        let no_success_since = |it: Failing| self.own_answers.success_at < Some(it.since);
-        let still_busy = call.is_in_grace() && delivery.failing.is_some_and(no_success_since);
         let is_news = self.counts_against_sink(&call, now);
         if is_news {
             self.count(*number, false, now);
@@ -143,15 +141,11 @@ impl Evidence {
                 self.failed_since.insert(delivery.id().clone(), (*number, now.date));
             }
         }
-        if still_busy {
-            let failure = call.failure.clone();
-            return Finding::Outage(failure, self.all_waiting().chain([call]).collect());
-        }
         if is_news && *number > self.last_success && self.row_is_too_long() {
             let first = self.failed_since.values().min().map_or(*number, |first| first.0);
             self.suspicion.get_or_insert_with(|| (first, now.instant, call.failure.clone()));
         }
-        if call.is_in_grace() {
+        if call.is_in_grace() && !self.is_still_busy(&call) {
             return Finding::Judged(call.into(), Cost::Refunded);
         }
         let wait = match call.scheduled_wait().filter(|_| !call.would_be_final()) {
@@ -161,6 +155,14 @@ impl Evidence {
         };
         self.waiting.push(Waiting { call, until: now.instant + wait, later });
         Finding::NotYet
+    }
+
+    /// The sink says again that it is busy, and nothing has succeeded since it first did. That is an
+    /// outage, although on a quiet topic no second event comes to confirm it.
+    fn is_still_busy(&self, call: &FailedCall) -> bool {
+        let success_at = self.own_answers.success_at.max(self.others_answers.success_at);
+        let failing = call.attempt.delivery.failing;
+        call.is_in_grace() && failing.is_some_and(|it| success_at < Some(it.since))
     }
 
     fn row_is_too_long(&self) -> bool {
@@ -178,8 +180,8 @@ impl Evidence {
         self.waiting.drain(..).map(|waiting| waiting.call)
     }
 
-    /// A second event has failed, here or at another replica, and no call has succeeded in between.
-    fn looks_like_outage(&self, waiting: &Waiting) -> bool {
+    /// Whether two events have failed, here or at other replicas, since the last success anywhere.
+    fn two_events_fail(&self) -> bool {
         let LatestAnswers { success_at, failures } = &self.others_answers;
         let here = self.failed_since.iter().map(|(event, (_, at))| (event, at));
         let elsewhere = failures.iter().map(|(event, at)| (event, at));
@@ -187,29 +189,38 @@ impl Evidence {
         let mut failed =
             here.chain(elsewhere).filter(|(_, at)| Some(**at) > *success_at).map(|it| it.0);
         let first = failed.next();
-        waiting.call.attempt.number > self.last_success && failed.any(|event| Some(event) != first)
+        failed.any(|event| Some(event) != first)
     }
 
-    fn deadline(&self, waiting: &Waiting, calls: &Calls) -> Instant {
-        let FailedCall { attempt, at, .. } = &waiting.call;
-        if waiting.later.are_enough() {
-            at.instant
-        } else if calls.any_running_after(attempt.number) && self.looks_like_outage(waiting) {
-            at.instant + LONGEST_WAIT
-        } else {
-            waiting.until
-        }
+    /// For each waiting failure: when it is judged, and whether it then shows an outage.
+    fn deadlines(&self, calls: &Calls) -> impl Iterator<Item = (Instant, bool)> {
+        let two_events_fail = self.is_waiting() && self.two_events_fail();
+        self.waiting.iter().map(move |Waiting { call, until, later }| {
+            let is_outage = match call.is_in_grace() {
+                true => self.is_still_busy(call),
+                false => two_events_fail && call.attempt.number > self.last_success,
+            };
+            let deadline = if later.are_enough() {
+                call.at.instant
+            } else if (is_outage || later.are_mixed())
+                && calls.any_running_after(call.attempt.number)
+            {
+                call.at.instant + calls.patience()
+            } else {
+                *until
+            };
+            (deadline, is_outage)
+        })
     }
 
     /// When the suspicion of an outage becomes a finding, unless a call succeeds first.
     fn confirmed_at(&self, calls: &Calls) -> Option<Instant> {
         let (first, since, _) = self.suspicion.as_ref()?;
-        Some(if calls.any_running_after(*first) { *since + LONGEST_WAIT } else { *since })
+        Some(if calls.any_running_after(*first) { *since + calls.patience() } else { *since })
     }
 
     pub fn next_review(&self, calls: &Calls) -> Option<Instant> {
-        let deadlines = self.waiting.iter().map(|waiting| self.deadline(waiting, calls));
-        deadlines.chain(self.confirmed_at(calls)).min()
+        self.deadlines(calls).map(|(deadline, _)| deadline).chain(self.confirmed_at(calls)).min()
     }
 
     /// Makes one finding that has waited long enough.
@@ -218,9 +229,9 @@ impl Evidence {
         if let Some((.., failure)) = self.suspicion.take_if(|_| confirmed) {
             return Finding::Outage(failure, self.all_waiting().collect());
         }
-        let due = self.waiting.iter().position(|it| self.deadline(it, calls) <= now.instant);
-        let Some(index) = due else { return Finding::NotYet };
-        if self.looks_like_outage(&self.waiting[index]) {
+        let due = self.deadlines(calls).enumerate().find(|(_, (at, _))| *at <= now.instant);
+        let Some((index, (_, is_outage))) = due else { return Finding::NotYet };
+        if is_outage {
             return Finding::Outage(
                 self.waiting[index].call.failure.clone(),
                 self.all_waiting().collect(),
@@ -228,11 +239,9 @@ impl Evidence {
         }
         let waiting = self.waiting.swap_remove(index);
         let cost = match waiting.later {
+            later if later.are_mixed() || waiting.call.is_in_grace() => Cost::Refunded,
             later if later.are_enough() => Cost::Charged(Some(Blame::Event)),
-            Answers { successes, failures } if successes == 0 || successes >= failures => {
-                Cost::Charged(None)
-            }
-            _ => Cost::Refunded,
+            _ => Cost::Charged(None),
         };
         Finding::Judged(waiting.call.into(), cost)
     }
@@ -242,6 +251,11 @@ impl Answers {
     /// They show that the sink is succeeding for other events.
     fn are_enough(self) -> bool {
         self.successes >= ENOUGH_SUCCESSES.max(self.failures)
+    }
+
+    /// They show that the sink fails for most events, but not for all.
+    fn are_mixed(self) -> bool {
+        (1..self.failures).contains(&self.successes)
     }
 
     fn add(&mut self, succeeded: bool) {

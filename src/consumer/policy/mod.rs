@@ -61,7 +61,7 @@ pub(super) struct Attempt {
     pub delivery: OpenDelivery,
     /// As they were at the claim: claimed work finishes under the settings that it began with.
     pub settings: Arc<Settings>,
-    pub began: Instant,
+    pub began: Now,
     /// The calls in flight when it began, itself included.
     concurrency: usize,
     is_probe: bool,
@@ -83,6 +83,8 @@ pub(super) struct Policy {
     backoff: Backoff,
     evidence: Evidence,
     outage: Option<Outage>,
+    /// The latest probe, and until when the next one waits for it to end.
+    probe: Option<(CallNumber, Instant)>,
     rejections: outage::Rejections,
     rate: RateLimit,
     concurrency: ConcurrencyLimit,
@@ -97,6 +99,7 @@ impl Policy {
             backoff: Backoff::new(seed),
             evidence: Evidence::default(),
             outage: None,
+            probe: None,
             rejections: Default::default(),
             rate: RateLimit::default(),
             concurrency: ConcurrencyLimit::new(max_concurrency),
@@ -122,6 +125,16 @@ impl Policy {
         }
     }
 
+    /// The limit of calls while probing. It leaves room for one probe beside the calls that are
+    /// running, since those may be slow or may never end.
+    pub fn limit_for_probes(&self) -> usize {
+        self.in_flight() + usize::from(self.running_probe().is_none())
+    }
+
+    fn running_probe(&self) -> Option<Instant> {
+        self.probe.filter(|(number, _)| self.calls.is_running(*number)).map(|(_, until)| until)
+    }
+
     /// The earliest time at which the rate limit lets another call begin.
     pub fn next_start(&self) -> Option<Instant> {
         self.rate.next_start()
@@ -134,10 +147,7 @@ impl Policy {
     /// What the status should say of the sink.
     pub fn trouble(&self) -> SinkTrouble {
         SinkTrouble {
-            outage: self
-                .outage
-                .as_ref()
-                .and_then(|it| it.report(self.evidence.others_answers.success_at)),
+            outage: self.outage.as_ref().and_then(Outage::report),
             rejecting: self.rejections.report(),
             throttled: self.rate.per_second().is_some() || self.concurrency.is_lowered(),
         }
@@ -151,11 +161,15 @@ impl Policy {
 
     pub fn begin(&mut self, delivery: OpenDelivery, settings: Arc<Settings>, now: Now) -> Attempt {
         self.rate.call_began(now.instant);
+        let number = self.calls.begin();
+        if matches!(self.allowance(), Allowance::Probe(_)) {
+            self.probe = Some((number, now.instant + self.calls.patience()));
+        }
         Attempt {
-            number: self.calls.begin(),
+            number,
             delivery,
             settings,
-            began: now.instant,
+            began: now,
             concurrency: self.calls.in_flight(),
             is_probe: self.outage.is_some(),
         }
@@ -185,7 +199,7 @@ impl Policy {
                 return self.succeeded(attempt, Outcome::DeadLetter(failure), now);
             }
             Verdict::NotSent(failure) => {
-                self.concurrency.start_again(now.instant);
+                self.concurrency.start_again(self.calls.in_flight(), now.instant);
                 let outage = self.outage.get_or_insert_with(|| Outage::begin(now));
                 outage.not_sent(&attempt, &failure, now);
                 return self.withdraw(attempt, Outcome::HandBack);
@@ -197,7 +211,7 @@ impl Policy {
     }
 
     fn succeeded(&mut self, attempt: Attempt, outcome: Outcome, now: Now) {
-        self.calls.succeeded(attempt.number);
+        self.calls.succeeded(attempt.number, now.instant - attempt.began.instant);
         self.backoff.succeeded(&attempt, now);
         self.rejections.success_at(Some(now.date));
         self.evidence.succeeded(&attempt, now);
@@ -237,7 +251,7 @@ impl Policy {
             Finding::NotYet => {}
             Finding::Judged(call, cost) => self.decide(*call, cost),
             Finding::Outage(last_failure, calls) => {
-                self.concurrency.start_again(now.instant);
+                self.concurrency.start_again(self.calls.in_flight(), now.instant);
                 self.outage.get_or_insert_with(|| Outage::begin(now)).note(&last_failure);
                 calls.into_iter().for_each(|call| self.decide(call, Cost::Outage));
             }
@@ -251,7 +265,7 @@ impl Policy {
     fn note_progress(&mut self, progress: Option<Progress>, now: Now) {
         if let Some(Progress::Over { bad_events_before }) = progress {
             self.outage = None;
-            self.concurrency.start_again(now.instant);
+            self.concurrency.start_again(self.calls.in_flight(), now.instant);
             self.evidence.outage_ended(bad_events_before, now);
         }
     }
@@ -274,13 +288,16 @@ impl Policy {
 
     /// Their failures can show an outage. Their successes are never held against an event, because
     /// each replica may have a sink of its own.
-    pub fn hear_from_others(&mut self, answers: LatestAnswers) {
+    pub fn hear_from_others(&mut self, answers: LatestAnswers, now: Now) {
         self.rejections.success_at(answers.success_at);
+        let progress = self.outage.as_ref().map(|it| it.success_elsewhere(answers.success_at));
+        self.note_progress(progress, now);
         self.evidence.others_answers = answers;
     }
 
     /// The outcomes that have been decided since this was last asked.
     pub fn decisions(&mut self, now: Now) -> impl Iterator<Item = (Attempt, Outcome)> + use<'_> {
+        self.probe.take_if(|(_, until)| *until <= now.instant);
         loop {
             match self.evidence.review(&self.calls, now) {
                 Finding::NotYet => return self.decided.drain(..),
@@ -289,9 +306,9 @@ impl Policy {
         }
     }
 
-    /// When [`Self::decisions`] has more, if no call ends before then.
+    /// When to ask for [`Self::decisions`] again, if no call ends before then.
     pub fn next_decision(&self) -> Option<Instant> {
-        self.evidence.next_review(&self.calls)
+        self.evidence.next_review(&self.calls).into_iter().chain(self.running_probe()).min()
     }
 }
 

@@ -31,8 +31,9 @@ const CHARGE_INTERVAL: Duration = Duration::from_secs(600);
 /// Under ordering, bad events at the head of every key would leave nothing else to probe with. So this
 /// many of the events that were found to be bad before the outage go on using their retries.
 const MOST_CHARGED_HEADS: usize = 3;
-/// An outage is no longer reported if another replica succeeds this long after our last probe.
-const REPORT_LIFETIME: Duration = Duration::from_secs(30);
+/// An outage is over if another replica succeeds this long after our last failure. It has then been
+/// taking the deliveries, and has left none to probe with.
+const LONGEST_WITHOUT_PROBE: Duration = Duration::from_secs(30);
 
 pub(super) enum Progress {
     Continues,
@@ -46,7 +47,7 @@ struct Probes {
     next: Instant,
 }
 
-/// Successes that no failure has contradicted. Only the failure of an older event does not.
+/// A series of successful probes. A failure ends it, unless its event is older than all of theirs.
 struct Recovery {
     successes: u32,
     oldest_success: Position,
@@ -74,8 +75,9 @@ pub(super) struct Outage {
     next_charge: Instant,
     last_charged: Option<EventId>,
     charged_heads: Vec<EventId>,
-    /// When a call last failed. `None` once no delivery is left to probe with.
-    last_failure: Option<DateTime>,
+    last_failure: DateTime,
+    /// False once no delivery is left to probe with.
+    has_deliveries: bool,
 }
 
 fn doubling_pause(failures: u32) -> Duration {
@@ -99,7 +101,8 @@ impl Outage {
             next_charge: now.instant + CHARGE_INTERVAL,
             last_charged: None,
             charged_heads: Vec::new(),
-            last_failure: Some(now.date),
+            last_failure: now.date,
+            has_deliveries: true,
         }
     }
 
@@ -112,17 +115,23 @@ impl Outage {
         !self.answered
     }
 
-    /// `None` if the last probe succeeded, or if there has lately been nothing to probe with.
-    pub fn report(&self, success_elsewhere: Option<DateTime>) -> Option<Trouble> {
-        let outdated_by = self.last_failure?.saturating_add_duration(REPORT_LIFETIME);
-        let is_current = self.recovery.as_ref().is_none_or(|it| it.last_failed)
-            && success_elsewhere < Some(outdated_by);
+    /// `None` if the last probe succeeded, or if there is nothing to probe with.
+    pub fn report(&self) -> Option<Trouble> {
+        let is_current =
+            self.has_deliveries && self.recovery.as_ref().is_none_or(|it| it.last_failed);
         is_current.then(|| Trouble { since: self.since, cause: self.cause.clone() })
     }
 
-    /// No delivery is open any more. If the last probe succeeded, that ends the outage.
+    pub fn success_elsewhere(&self, at: Option<DateTime>) -> Progress {
+        match at >= Some(self.last_failure.saturating_add_duration(LONGEST_WITHOUT_PROBE)) {
+            true => Progress::Over { bad_events_before: None },
+            false => Progress::Continues,
+        }
+    }
+
+    /// No delivery is open any more. If probes have begun to succeed, that ends the outage.
     pub fn nothing_is_open(&mut self) -> Progress {
-        self.last_failure = None;
+        self.has_deliveries = false;
         match self.recovery {
             Some(_) => Progress::Over { bad_events_before: None },
             None => Progress::Continues,
@@ -144,7 +153,8 @@ impl Outage {
 
     fn pause_after(&mut self, attempt: &Attempt, now: Now) {
         let was_untried = attempt.delivery.is_untried();
-        (self.untried_is_next, self.last_failure) = (!was_untried, Some(now.date));
+        (self.untried_is_next, self.last_failure, self.has_deliveries) =
+            (!was_untried, now.date, true);
         let probes = if was_untried { &mut self.untried } else { &mut self.failed };
         let pause = match self.answered && !attempt.settings.at_most_once() {
             true => (now.instant - self.failing_since)

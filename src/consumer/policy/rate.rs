@@ -88,10 +88,10 @@ impl RateLimit {
     ) {
         let busy = cause_of(verdict) == Some(Cause::Busy);
         if busy && retries_succeed && self.no_cut_before.is_none_or(|time| now >= time) {
-            self.round.get_or_insert(Round { began: attempt.began, busy: 0, others: 0 });
+            self.round.get_or_insert(Round { began: attempt.began.instant, busy: 0, others: 0 });
         }
         // A call from before the round shows the rate before the round.
-        let Some(round) = self.round.as_mut().filter(|it| attempt.began >= it.began) else {
+        let Some(round) = self.round.as_mut().filter(|it| attempt.began.instant >= it.began) else {
             return;
         };
         *if busy { &mut round.busy } else { &mut round.others } += 1;

@@ -124,7 +124,8 @@ impl Backoff {
 fn due(from: DateTime, wait: Duration, random: f64) -> DateTime {
     /// Keeps the longest schedule that is allowed within the dates that Node can read.
     const MOST_JITTER: Duration = Duration::from_secs(3600);
-    from.saturating_add_duration(wait + wait.mul_f64(JITTER * random).min(MOST_JITTER))
+    let jitter = wait.mul_f64(JITTER * random).min(MOST_JITTER);
+    from.saturating_add_duration(wait.saturating_add(jitter))
 }
 
 /// A lock that has expired is a failed attempt, since the event may be what killed its worker.

@@ -2,79 +2,21 @@
 //! do. `SIMULATION_SEEDS` makes it run longer.
 
 mod database;
+mod scenarios;
 mod sinks;
 mod world;
 
 use std::time::Duration;
 
 use self::{
+    scenarios::*,
     sinks::{Limiter, RESET, answer, with_status},
     world::{Record, Scenario, run},
 };
 use crate::{
     consumer::policy::BUSY_GRACE,
-    model::{DeliveryMode, Ordering, Settings},
+    model::{Cause, DeliveryMode, Failure, Ordering, Settings, Verdict},
 };
-
-const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
-const HOUR: Duration = Duration::from_secs(3600);
-
-fn plain() -> Settings {
-    Settings::default()
-}
-
-fn ordered() -> Settings {
-    Settings { ordered: true, ..plain() }
-}
-
-fn keyed() -> Settings {
-    Settings { ordering_key: "data.key".parse().ok(), ..plain() }
-}
-
-fn batched(settings: Settings) -> Settings {
-    Settings { batch_size: Some(3), ..settings }
-}
-
-fn every_shape() -> Vec<Settings> {
-    vec![plain(), batched(plain()), keyed(), ordered(), batched(ordered())]
-}
-
-/// A backlog, and then how often an event is published and how many times.
-type Traffic = (u32, (Duration, u32));
-
-fn backlog(events: u32) -> Traffic {
-    (events, (SECOND, 0))
-}
-
-fn trickle(every: Duration, events: u32) -> Traffic {
-    (0, (every, events))
-}
-
-/// Each combination, with each seed. The seed also picks the concurrency.
-fn scenarios(shapes: Vec<Settings>, traffic: &[Traffic]) -> Vec<Scenario> {
-    let seeds = std::env::var("SIMULATION_SEEDS").map_or(2, |seeds| seeds.parse().unwrap());
-    let mut all = Vec::new();
-    for settings in shapes {
-        for &(backlog, trickle) in traffic {
-            all.extend((0..seeds).map(|seed| Scenario {
-                settings: settings.clone(),
-                backlog,
-                trickle,
-                replicas: 1,
-                max_concurrency: if seed % 2 == 0 { 16 } else { 64 },
-                time_limit: trickle.0 * trickle.1 + 4 * HOUR,
-                seed,
-            }));
-        }
-    }
-    all
-}
-
-fn with_replicas(scenarios: Vec<Scenario>) -> Vec<Scenario> {
-    let both = |it: Scenario| [Scenario { replicas: 3, ..it.clone() }, it];
-    scenarios.into_iter().flat_map(both).collect()
-}
 
 /// Asserts that every event has ended, that the status is clean again, and how many deliveries died.
 #[track_caller]
@@ -416,6 +358,64 @@ fn at_most_once_never_calls_twice_and_loses_little_to_an_outage() {
             assert_ends(&record, scenario.max_concurrency + 25, (status, &scenario));
             assert_eq!(record.calls.len(), record.delivered.len() + record.dead.len());
         }
+    }
+}
+
+#[test]
+fn bad_events_side_by_side_among_slow_calls_are_no_outage() {
+    for scenario in scenarios(vec![plain()], &[backlog(1000)]) {
+        let record = run(&scenario, |mut request| match request.events.start {
+            event if event > 100 && event % 50 < 2 => answer(500, &mut request),
+            _ => (Verdict::Success, MINUTE),
+        });
+        assert_ends(&record, 35, &scenario);
+        assert!(!record.reported_outage, "{scenario:?}");
+    }
+}
+
+#[test]
+fn calls_that_never_end_do_not_stop_the_probes() {
+    for scenario in scenarios(vec![plain()], &[trickle(SECOND, 200)]) {
+        // One begins before the outage, and one is a probe.
+        let (outage, mut hangs_after) = (10 * SECOND..MINUTE, vec![50 * SECOND, 5 * SECOND]);
+        let record = run(&scenario, |mut it| match hangs_after.pop_if(|at| it.at > *at) {
+            Some(_) => (Verdict::Success, HOUR),
+            None => answer(if outage.contains(&it.at) { 500 } else { 200 }, &mut it),
+        });
+        assert_ends(&record, 0, &scenario);
+        assert!(record.delivered[197].at < 4 * MINUTE, "{scenario:?}");
+    }
+}
+
+#[test]
+fn slow_calls_from_before_an_outage_are_no_evidence_against_an_event() {
+    for scenario in scenarios(vec![keyed()], &[trickle(2 * SECOND, 30)]) {
+        let record = run(&scenario, |mut request| match request.events.start {
+            // They all end between the first failure and the second.
+            0..3 => (Verdict::Success, 7500 * SECOND / 1000 - request.at),
+            _ => answer(if request.at < MINUTE { 500 } else { 200 }, &mut request),
+        });
+        assert_ends(&record, 0, &scenario);
+    }
+}
+
+#[test]
+fn a_replica_that_only_meets_one_tenants_retries_sees_no_outage() {
+    for scenario in scenarios(vec![plain()], &[trickle(SECOND / 10, 600)]) {
+        let fails = |it: &world::Request| it.at < 30 * SECOND && it.events.start % 50 == 49;
+        let scenario = Scenario { replicas: 12, ..scenario };
+        let record = run(&scenario, with_status(|it| if fails(it) { 503 } else { 200 }));
+        assert_ends(&record, 0, &scenario);
+        assert!(!record.reported_outage, "{scenario:?}");
+    }
+}
+
+#[test]
+fn a_handler_may_ask_for_any_wait() {
+    for scenario in scenarios(vec![plain()], &[backlog(1)]) {
+        let (failure, after) = (Failure::new("Later", ""), Some(Duration::MAX));
+        let verdict = Verdict::Retry { failure, cause: Cause::Busy, after };
+        assert_eq!(run(&scenario, |_| (verdict.clone(), SECOND)).calls.len(), 1);
     }
 }
 

@@ -203,7 +203,7 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
             let others = self.workers.iter().enumerate().filter(|(other, _)| *other != index);
             let answers = others.map(|(_, it)| it.dispatcher.policy().latest_answers().clone());
             let answers = answers.fold(LatestAnswers::default(), LatestAnswers::merged);
-            self.workers[index].dispatcher.hear_from_others(answers);
+            self.workers[index].dispatcher.hear_from_others(answers, now);
         }
         self.workers[index].dispatcher.poll(now, &mut actions);
         for action in actions {
