@@ -4,21 +4,21 @@
 
 mod dead_letters;
 mod doctor;
+mod event_report;
 mod history;
 mod migration;
 mod restore;
 mod seek;
 mod status;
-mod story;
 
 pub use dead_letters::{DeadLetters, Retried};
 pub use doctor::{Finding, Severity, diagnose};
+pub use event_report::{EventReport, EventState, GroupState, ShownEvent};
 pub use history::History;
 pub use migration::MigrationPlan;
 pub use restore::Resume;
 pub use seek::{SeekPlan, SeekTarget};
 pub use status::{BacklogFigures, Expired, LastError, State, SubscriptionStatus, Worker};
-pub use story::{Fate, GroupFate, ShownEvent, Story};
 
 pub use crate::store::{
     AttemptError, AttemptRecord, AttemptStatus, Converted, DeadLetter, DeadLetterFilter,

@@ -11,12 +11,12 @@ use super::{
 };
 use crate::{
     admin::{
-        AttemptRecord, AttemptStatus, HistoryPage, HistoryQuery, LockState, ShownEvent, Story,
+        AttemptRecord, AttemptStatus, EventReport, HistoryPage, HistoryQuery, LockState, ShownEvent,
     },
     model::json::Plain,
 };
 
-/// List attempts, newest first, or tell one event's story
+/// List attempts, newest first, or show where one event stands
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pulse history billing-orders --status error --since 15m
@@ -55,7 +55,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Answer {
     #[serde(flatten)]
-    story: Option<Story>,
+    report: Option<EventReport>,
     #[serde(flatten)]
     page: HistoryPage,
 }
@@ -74,22 +74,23 @@ impl Args {
             cursor: self.cursor,
             limit: Some(self.limit),
         };
-        let mut answer = Answer { story: None, page: store.history(&query).await? };
+        let mut answer = Answer { report: None, page: store.history(&query).await? };
         if let Some(id) = &query.event_id {
-            let story = Story::read(&store, id, query.consumer_group.as_deref()).await?;
-            if story.event.is_none() && story.groups.is_empty() && answer.page.records.is_empty() {
+            let report = EventReport::read(&store, id, query.consumer_group.as_deref()).await?;
+            if report.event.is_none() && report.groups.is_empty() && answer.page.records.is_empty()
+            {
                 return Err(format!(
                     "there is no trace of the event {:?}; it may have expired",
                     id.as_str()
                 )
                 .into());
             }
-            answer.story = Some(story);
+            answer.report = Some(report);
         }
-        let Answer { story, page } = &answer;
+        let Answer { report, page } = &answer;
         self.output.print(&answer, || {
-            let mut parts = story.iter().flat_map(tell).collect::<Vec<_>>();
-            parts.push(attempts_table(&page.records, story.is_some()));
+            let mut parts = report.iter().flat_map(describe_report).collect::<Vec<_>>();
+            parts.push(attempts_table(&page.records, report.is_some()));
             parts.retain(|part| !part.is_empty());
             parts.join("\n\n")
         })?;
@@ -110,12 +111,12 @@ impl Args {
     }
 }
 
-fn tell(story: &Story) -> [String; 2] {
-    let event = story
+fn describe_report(report: &EventReport) -> [String; 2] {
+    let event = report
         .event
         .as_ref()
         .map_or_else(|| "The event has expired.".into(), |it| describe(it, 200));
-    let groups = story
+    let groups = report
         .groups
         .iter()
         .map(|it| vec![it.key.consumer_group.clone(), format!("{:?}", it.state)]);

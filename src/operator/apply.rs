@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::children::Synced;
 use super::cluster::ApiError;
 use super::observe::Source;
-use super::plan::{Fleet, Notice, Plan, Problem, Revision, Template, Write};
+use super::plan::{DeploymentPlan, Notice, Plan, Problem, Revision, Template, Write};
 use super::pods::{self, Track};
 use super::reconcile::Pass;
 use crate::model::Position;
@@ -53,23 +53,23 @@ impl Pass<'_> {
                 self.write(write.clone(), source).await.map_err(Failure::Database)?;
             }
         }
-        self.set_fleets(plan, target).await
+        self.set_deployments(plan, target).await
     }
 
-    pub async fn set_fleets(&mut self, plan: &Plan, target: &Revision) -> Result<(), Failure> {
+    pub async fn set_deployments(&mut self, plan: &Plan, target: &Revision) -> Result<(), Failure> {
         // A fault in one Deployment must neither keep a bad canary alive nor stop a scaling.
-        let canary = self.set_fleet(Track::Canary, &plan.canary, plan, target).await;
-        canary.and(self.set_fleet(Track::Stable, &plan.stable, plan, target).await)?;
+        let canary = self.set_deployment(Track::Canary, &plan.canary, plan, target).await;
+        canary.and(self.set_deployment(Track::Stable, &plan.stable, plan, target).await)?;
         let (cluster, budget) = (&self.context.cluster, &mut self.memory.budget);
         match plan.stable {
-            Fleet::Run { .. } => {
+            DeploymentPlan::Run { .. } => {
                 let synced = budget
                     .sync(cluster, self.resource, pods::disruption_budget(self.resource))
                     .await?;
                 self.report(synced, "PodDisruptionBudget", Track::Stable).await
             }
-            Fleet::Absent => Ok(budget.delete(cluster).await?),
-            Fleet::Untouched | Fleet::Shrink(_) => Ok(()),
+            DeploymentPlan::Absent => Ok(budget.delete(cluster).await?),
+            DeploymentPlan::Untouched | DeploymentPlan::Shrink(_) => Ok(()),
         }
     }
 
@@ -130,26 +130,28 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn set_fleet(
+    async fn set_deployment(
         &mut self,
         track: Track,
-        fleet: &Fleet,
+        planned: &DeploymentPlan,
         plan: &Plan,
         target: &Revision,
     ) -> Result<(), Failure> {
         let Self { context, resource, .. } = *self;
         let child =
             if track == Track::Stable { &mut self.memory.stable } else { &mut self.memory.canary };
-        let (template, replicas) = match *fleet {
-            Fleet::Untouched => return Ok(()),
-            Fleet::Absent => return Ok(child.delete(&context.cluster).await?),
-            Fleet::Shrink(replicas)
+        let (template, replicas) = match *planned {
+            DeploymentPlan::Untouched => return Ok(()),
+            DeploymentPlan::Absent => return Ok(child.delete(&context.cluster).await?),
+            DeploymentPlan::Shrink(replicas)
                 if child.live.as_ref().is_none_or(|it| it.summary().wanted <= replicas) =>
             {
                 return Ok(());
             }
-            Fleet::Shrink(replicas) => return Ok(child.scale(&context.cluster, replicas).await?),
-            Fleet::Run { template, replicas } => (template, replicas),
+            DeploymentPlan::Shrink(replicas) => {
+                return Ok(child.scale(&context.cluster, replicas).await?);
+            }
+            DeploymentPlan::Run { template, replicas } => (template, replicas),
         };
         let mut template: Value = match template {
             Template::Target => pods::template(resource, &context.options, &target.id, track),
@@ -178,7 +180,7 @@ impl Pass<'_> {
         let name = track.object_name(&self.resource.name_any());
         match synced {
             Synced::AsAsked => {}
-            Synced::PutRight => {
+            Synced::EditUndone => {
                 let message = format!(
                     "The {kind} {name} was edited, and has been put right. Change this resource instead"
                 );

@@ -36,7 +36,7 @@ fn version(object: &impl Resource) -> Version {
 pub enum Synced {
     AsAsked,
     /// Someone had edited it.
-    PutRight,
+    EditUndone,
     /// An object of that name belongs to someone else.
     NameTaken,
 }
@@ -108,9 +108,9 @@ impl<K: Kind> Child<K> {
             {"op": "add", "path": "/spec", "value": wanted["spec"]},
         ]);
         let patched = cluster.patch(&*live, None, operations).await?;
-        let put_right = same_wish && version(&patched) != version(&*live);
+        let was_edited = same_wish && version(&patched) != version(&*live);
         self.remember(patched, digest);
-        Ok(if put_right { Synced::PutRight } else { Synced::AsAsked })
+        Ok(if was_edited { Synced::EditUndone } else { Synced::AsAsked })
     }
 
     pub async fn scale(&mut self, cluster: &Cluster, replicas: u32) -> Result<(), ApiError> {

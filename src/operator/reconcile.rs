@@ -13,7 +13,7 @@ use super::apply::Failure;
 use super::children::Child;
 use super::cluster::ApiError;
 use super::objects::{Budget, Deployment};
-use super::plan::{self, Fleet, Indexes, Next, Observation, Turn, Workers};
+use super::plan::{self, DeploymentPlan, Indexes, Next, Observation, UpgradePermit, Workers};
 use super::watch::{Caches, Guarded};
 use super::{Context, deletion, pods, qualified_name};
 use crate::crd::{PulseSubscription, Status};
@@ -22,7 +22,7 @@ use crate::crd::{PulseSubscription, Status};
 const MAX_PASSES: usize = 8;
 /// No watch tells of MongoDB, so each resource is looked at this often.
 pub const POLL: Duration = Duration::from_secs(5);
-/// In a large fleet the interval grows, so that idle resources cost about 30 passes a second at most.
+/// With many resources the interval grows, so that idle resources cost about 30 passes a second at most.
 const POLL_PER_RESOURCE: Duration = Duration::from_millis(30);
 /// Well within the time after which an unused database client is closed.
 const LONGEST_POLL: Duration = Duration::from_secs(60);
@@ -78,9 +78,9 @@ pub async fn reconcile(
     let next = passes(&context, &caches, cached, &mut *memory.lock().await).await;
     context.metrics.reconciled(next.as_ref().err().is_none_or(ApiError::is_stale), began.elapsed());
 
-    let fleet: usize = context.caches.iter().map(|caches| caches.subscriptions.len()).sum();
+    let resources: usize = context.caches.iter().map(|caches| caches.subscriptions.len()).sum();
     // Spread, so that resources that were created together are not polled together for ever.
-    let later = (POLL_PER_RESOURCE * fleet as u32)
+    let later = (POLL_PER_RESOURCE * resources as u32)
         .clamp(POLL, LONGEST_POLL)
         .mul_f64(1.0 + fastrand::f64() / 5.0);
     Ok(Action::requeue(if next? == Next::Later { later } else { later / 5 }))
@@ -154,7 +154,7 @@ impl Pass<'_> {
             target: &declared.target,
             workers,
             database,
-            turn: Turn::Go,
+            upgrade_permit: UpgradePermit::Granted,
         };
 
         let name = qualified_name(resource);
@@ -166,10 +166,10 @@ impl Pass<'_> {
             let usable = seen.database.is_ok_and(|it| it.indexes == Indexes::Usable);
             seen.database = Err(problem);
             plan = context.upgrades.plan(&name, &mut seen);
-            if !usable && matches!(plan.stable, Fleet::Run { .. }) {
-                plan.stable = Fleet::Untouched;
+            if !usable && matches!(plan.stable, DeploymentPlan::Run { .. }) {
+                plan.stable = DeploymentPlan::Untouched;
             }
-            applied = Box::pin(self.set_fleets(&plan, &declared.target)).await;
+            applied = Box::pin(self.set_deployments(&plan, &declared.target)).await;
         }
         match applied {
             Ok(()) | Err(Failure::Database(_)) => {}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use super::plan::{self, Plan, Turn};
+use super::plan::{self, Plan, UpgradePermit};
 use crate::crd::{Phase, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,11 +29,12 @@ impl Upgrades {
     pub fn plan(&self, name: &str, seen: &mut plan::Observation) -> Plan {
         let mut standings = self.standings.lock();
         standings.remove(name);
-        seen.turn = match standings.iter().find(|(_, standing)| **standing == Standing::Failed) {
-            Some((failed, _)) => Turn::Held(failed.clone()),
-            None if standings.len() >= self.limit => Turn::Wait,
-            None => Turn::Go,
-        };
+        seen.upgrade_permit =
+            match standings.iter().find(|(_, standing)| **standing == Standing::Failed) {
+                Some((failed, _)) => UpgradePermit::Held(failed.clone()),
+                None if standings.len() >= self.limit => UpgradePermit::Queued,
+                None => UpgradePermit::Granted,
+            };
         let plan = plan::plan(seen);
         // A resource whose database is down gives up its turn, or it would delay all the others.
         let standing = standing(&plan.status, &seen.target.id)

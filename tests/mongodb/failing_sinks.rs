@@ -170,7 +170,8 @@ async fn under_ordered_rejections_in_a_row_are_believed_and_shown() {
             if request.n() < 5 {
                 return StatusCode::UNPROCESSABLE_ENTITY.into_response();
             }
-            held.cancelled().await.into_response()
+            held.cancelled().await;
+            StatusCode::OK.into_response()
         }
     })
     .await;

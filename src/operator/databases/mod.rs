@@ -19,9 +19,9 @@ use super::cached::Cached;
 use super::plan::Problem;
 use crate::store::{self, CALL_DEADLINE, Connection, Error, Store};
 
-/// Each takes a connection, and a fleet's polls need no more.
+/// Each takes a connection, and the polls of many resources need no more.
 const CALLS_IN_FLIGHT: usize = 6;
-/// Longer than any wait between two passes of a large fleet.
+/// Longer than any wait between two passes over many resources.
 const UNUSED_AFTER: Duration = Duration::from_secs(120);
 
 /// The reason of the problem when MongoDB does not answer.

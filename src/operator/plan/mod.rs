@@ -25,8 +25,8 @@ use crate::crd::{self, Phase, PositionStatus, Status, StoredSettings};
 pub struct Plan {
     /// Carried out in order, and before the Deployments are touched.
     pub writes: Vec<Write>,
-    pub stable: Fleet,
-    pub canary: Fleet,
+    pub stable: DeploymentPlan,
+    pub canary: DeploymentPlan,
     pub status: Status,
     pub next: Next,
 }
@@ -53,7 +53,7 @@ pub enum Write {
 
 /// What becomes of a Deployment.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fleet {
+pub enum DeploymentPlan {
     Untouched,
     Absent,
     /// Lower the replicas and leave the rest.
@@ -84,8 +84,8 @@ pub enum Next {
 pub fn plan(seen: &Observation) -> Plan {
     let mut plan = Plan {
         writes: Vec::new(),
-        stable: Fleet::Untouched,
-        canary: Fleet::Untouched,
+        stable: DeploymentPlan::Untouched,
+        canary: DeploymentPlan::Untouched,
         status: seen.resource.status.clone().unwrap_or_default(),
         next: Next::Later,
     };
@@ -132,7 +132,7 @@ fn creation(status: &Status) -> Write {
 }
 
 fn stand_down(owner: &str, plan: &mut Plan) -> Problem {
-    (plan.stable, plan.canary) = (Fleet::Absent, Fleet::Absent);
+    (plan.stable, plan.canary) = (DeploymentPlan::Absent, DeploymentPlan::Absent);
     let Status { conditions, handled, .. } = std::mem::take(&mut plan.status);
     plan.status = Status { conditions, handled, ..Status::default() };
     let step = format!(

@@ -17,7 +17,7 @@ pub struct Observation<'a> {
     pub workers: Workers,
     pub database: Result<Database, Problem>,
     /// Whether a rollout that only upgrades the operator's image may start.
-    pub turn: Turn,
+    pub upgrade_permit: UpgradePermit,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,9 +50,9 @@ impl Problem {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Turn {
-    Go,
-    Wait,
+pub enum UpgradePermit {
+    Granted,
+    Queued,
     /// The upgrade failed on this resource.
     Held(String),
 }

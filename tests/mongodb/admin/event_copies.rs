@@ -45,9 +45,9 @@ async fn dead_letters_and_dead_batches_outlive_their_events() {
         db.expire(&ids).await;
         let shown = db.show(&ids[0]).await;
         assert_eq!(shown["events"][0]["data"], json!({"n": 0}));
-        let story = db.json(&["history", "--event", ids[0].as_str()]).await;
-        assert_eq!(story["event"]["data"], json!({"n": 0}));
-        assert_eq!(story["groups"][0]["state"], "DeadLetter");
+        let report = db.json(&["history", "--event", ids[0].as_str()]).await;
+        assert_eq!(report["event"]["data"], json!({"n": 0}));
+        assert_eq!(report["groups"][0]["state"], "DeadLetter");
 
         // A replay that fails again can be replayed again.
         assert_eq!(db.retry_all().await["retried"], 3);

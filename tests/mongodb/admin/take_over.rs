@@ -60,8 +60,8 @@ async fn what_node_had_finished_is_not_shown_as_delivered_and_can_be_replayed() 
     })
     .await;
 
-    let story = db.json(&["history", "--event", ids[2].as_str()]).await;
-    assert_eq!(column(&story["groups"], "state"), ["Passed"]);
+    let report = db.json(&["history", "--event", ids[2].as_str()]).await;
+    assert_eq!(column(&report["groups"], "state"), ["Passed"]);
     assert_eq!(db.json(&on_pair(&["history"])).await["records"], serde_json::json!([]));
     let status = &db.json(&on_pair(&["status"])).await["subscriptions"][0];
     assert_eq!(status["deliveredPerSecond"], 0.0);

@@ -14,8 +14,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::requests::{Asked, consume_requests};
 use super::{
-    Database, Document, Fleet, Indexes, Next, Observation, Plan, Problem, Template, Turn, Versions,
-    Write,
+    Database, DeploymentPlan, Document, Indexes, Next, Observation, Plan, Problem, Template,
+    UpgradePermit, Versions, Write,
 };
 use crate::crd::{Phase, RolloutStatus, Strategy};
 
@@ -74,20 +74,20 @@ pub fn hold(seen: &Observation, problem: &Problem, plan: &mut Plan) {
     plan.stable =
         if on_stable && !indexes_unusable { run_stable(seen, state) } else { shrink_only(seen) };
     if state.phase != Phase::Canary || problem.stalled {
-        plan.canary = Fleet::Absent;
+        plan.canary = DeploymentPlan::Absent;
     }
 }
 
 /// What carrying out a phase takes.
 struct Work {
-    stable: Fleet,
-    canary: Fleet,
+    stable: DeploymentPlan,
+    canary: DeploymentPlan,
     commit: bool,
 }
 
 impl Work {
-    fn on(stable: Fleet) -> Option<Self> {
-        Some(Self { stable, canary: Fleet::Absent, commit: false })
+    fn on(stable: DeploymentPlan) -> Option<Self> {
+        Some(Self { stable, canary: DeploymentPlan::Absent, commit: false })
     }
 }
 
@@ -169,7 +169,10 @@ impl Rollout<'_> {
             Phase::WaitingForIndexes
         } else if self.is_first_install() {
             if self.pending { Phase::Committing } else { Phase::Rolling }
-        } else if self.is_upgrade() && self.seen.turn != Turn::Go && !self.asked.retry {
+        } else if self.is_upgrade()
+            && self.seen.upgrade_permit != UpgradePermit::Granted
+            && !self.asked.retry
+        {
             Phase::Queued
         } else if self.seen.resource.spec.rollout.strategy == Strategy::Drain {
             Phase::Draining
@@ -207,11 +210,11 @@ impl Rollout<'_> {
         let promotion =
             promotion.map(|why| format!(". The canary was promoted: {why}")).unwrap_or_default();
         self.state.reason = phase.to_string();
-        self.state.message = match (phase, &self.seen.turn) {
+        self.state.message = match (phase, &self.seen.upgrade_permit) {
             (Phase::WaitingForIndexes, _) => {
                 "No new worker starts until the indexes are usable".into()
             }
-            (Phase::Queued, Turn::Held(failed)) => {
+            (Phase::Queued, UpgradePermit::Held(failed)) => {
                 self.state.reason = "UpgradeHeld".into();
                 format!(
                     "The operator's upgrade failed on {failed}, so these workers keep their image. \
@@ -283,18 +286,19 @@ fn abort_on_request(seen: &Observation, state: &mut RolloutStatus) -> bool {
     possible
 }
 
-fn run_stable(seen: &Observation, state: &RolloutStatus) -> Fleet {
+fn run_stable(seen: &Observation, state: &RolloutStatus) -> DeploymentPlan {
     match state.stable_template {
-        Some(_) => {
-            Fleet::Run { template: Template::Stable, replicas: seen.resource.spec.workers.replicas }
-        }
+        Some(_) => DeploymentPlan::Run {
+            template: Template::Stable,
+            replicas: seen.resource.spec.workers.replicas,
+        },
         None => shrink_only(seen),
     }
 }
 
 /// Starts no pod, but lets a person scale down.
-fn shrink_only(seen: &Observation) -> Fleet {
+fn shrink_only(seen: &Observation) -> DeploymentPlan {
     let declared = seen.resource.spec.workers.replicas;
     let too_many = seen.workers.stable.as_ref().is_some_and(|stable| stable.wanted > declared);
-    if too_many { Fleet::Shrink(declared) } else { Fleet::Untouched }
+    if too_many { DeploymentPlan::Shrink(declared) } else { DeploymentPlan::Untouched }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use super::{FAILED, Rollout, Work};
 use crate::crd::{Phase, Strategy};
 use crate::operator::plan::canary::{self, Verdict};
-use crate::operator::plan::{Fleet, Observation, Template};
+use crate::operator::plan::{DeploymentPlan, Observation, Template};
 
 impl Rollout<'_> {
     /// Starts the deadline's clock if it was stopped, and tells whether it has run out.
@@ -14,7 +14,7 @@ impl Rollout<'_> {
         self.seen.passed(start, self.seen.resource.spec.rollout.progress_deadline_seconds)
     }
 
-    pub(super) fn try_canary(&mut self, stable: Fleet) -> Option<Work> {
+    pub(super) fn try_canary(&mut self, stable: DeploymentPlan) -> Option<Work> {
         // Not the replicas: an autoscaler that goes to zero must not promote it.
         if self.seen.resource.spec.rollout.strategy != Strategy::Canary {
             return self.restart();
@@ -48,7 +48,7 @@ impl Rollout<'_> {
         (self.state.reason, self.state.message) = (reason.into(), message);
         Some(Work {
             stable,
-            canary: Fleet::Run { template: Template::Target, replicas: 1 },
+            canary: DeploymentPlan::Run { template: Template::Target, replicas: 1 },
             commit: false,
         })
     }
@@ -65,7 +65,7 @@ impl Rollout<'_> {
             let cause = "The progress deadline passed with deliveries still in flight; is a Node consumer running?";
             return self.abort("ProgressDeadlineExceeded", cause);
         }
-        Work::on(Fleet::Shrink(0))
+        Work::on(DeploymentPlan::Shrink(0))
     }
 
     pub(super) fn roll(&mut self) -> Option<Work> {
@@ -107,7 +107,7 @@ impl Rollout<'_> {
         // A first install tries one pod before the rest.
         let unproven =
             self.state.stable_revision.is_none() && stable.ready == 0 && stable.wanted <= 1;
-        Work::on(Fleet::Run {
+        Work::on(DeploymentPlan::Run {
             template: Template::Target,
             replicas: if unproven { declared.min(1) } else { declared },
         })
@@ -126,6 +126,10 @@ impl Rollout<'_> {
         if !self.pending || !safe {
             return self.go_on();
         }
-        Some(Work { stable: Fleet::Untouched, canary: Fleet::Untouched, commit: true })
+        Some(Work {
+            stable: DeploymentPlan::Untouched,
+            canary: DeploymentPlan::Untouched,
+            commit: true,
+        })
     }
 }

@@ -277,10 +277,11 @@ fn a_drain_waits_for_what_is_in_flight_and_gives_the_workers_back_at_the_deadlin
 fn an_upgrade_waits_its_turn_but_a_change_of_spec_does_not() {
     let mut world = two_workers();
     world.upgrade();
-    for (turn, reason) in
-        [(Turn::Wait, "Queued"), (Turn::Held("shop/orders".into()), "UpgradeHeld")]
-    {
-        world.turn = turn;
+    for (turn, reason) in [
+        (UpgradePermit::Queued, "Queued"),
+        (UpgradePermit::Held("shop/orders".into()), "UpgradeHeld"),
+    ] {
+        world.upgrade_permit = turn;
         world.run(700);
         assert_eq!(
             (world.rollout().reason.as_str(), world.condition("Ready").as_str()),

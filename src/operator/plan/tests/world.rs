@@ -20,7 +20,7 @@ pub struct World {
     pub workers: Workers,
     pub database: Database,
     pub outage: Option<Problem>,
-    pub turn: Turn,
+    pub upgrade_permit: UpgradePermit,
     /// Pods of these revisions crash.
     pub crashing: Vec<String>,
     /// Every phase that was recorded, and every Event.
@@ -51,7 +51,7 @@ impl World {
                 in_flight: false,
             },
             outage: None,
-            turn: Turn::Go,
+            upgrade_permit: UpgradePermit::Granted,
             crashing: Vec::new(),
             phases: Vec::new(),
             notices: Vec::new(),
@@ -153,7 +153,7 @@ impl World {
             target: &target,
             workers: self.workers.clone(),
             database: self.outage.clone().map_or_else(|| Ok(self.database.clone()), Err),
-            turn: self.turn.clone(),
+            upgrade_permit: self.upgrade_permit.clone(),
         });
         self.check(&plan, &target);
 
@@ -175,22 +175,22 @@ impl World {
         }
         let stable =
             plan.status.rollout.as_ref().and_then(|rollout| rollout.stable_revision.clone());
-        for (fleet, slot) in
+        for (planned, slot) in
             [(&plan.stable, &mut self.workers.stable), (&plan.canary, &mut self.workers.canary)]
         {
-            let (revision, wanted) = match (fleet, &*slot) {
-                (Fleet::Untouched, _) | (Fleet::Shrink(_), None) => continue,
-                (Fleet::Absent, _) => {
+            let (revision, wanted) = match (planned, &*slot) {
+                (DeploymentPlan::Untouched, _) | (DeploymentPlan::Shrink(_), None) => continue,
+                (DeploymentPlan::Absent, _) => {
                     *slot = None;
                     continue;
                 }
-                (Fleet::Shrink(replicas), Some(deployment)) => {
+                (DeploymentPlan::Shrink(replicas), Some(deployment)) => {
                     (deployment.revision.clone(), *replicas)
                 }
-                (Fleet::Run { template: Template::Stable, replicas }, _) => {
+                (DeploymentPlan::Run { template: Template::Stable, replicas }, _) => {
                     (stable.clone().unwrap(), *replicas)
                 }
-                (Fleet::Run { template: Template::Target, replicas }, _) => {
+                (DeploymentPlan::Run { template: Template::Target, replicas }, _) => {
                     (target.id.clone(), *replicas)
                 }
             };
@@ -250,9 +250,11 @@ impl World {
             );
         }
         let replicas = match plan.stable {
-            Fleet::Run { replicas, .. } | Fleet::Shrink(replicas) => Some(replicas),
-            Fleet::Absent if ours => Some(0),
-            Fleet::Absent | Fleet::Untouched => None,
+            DeploymentPlan::Run { replicas, .. } | DeploymentPlan::Shrink(replicas) => {
+                Some(replicas)
+            }
+            DeploymentPlan::Absent if ours => Some(0),
+            DeploymentPlan::Absent | DeploymentPlan::Untouched => None,
         };
         if let (Some(replicas), Some(stable)) = (replicas, &workers.stable) {
             let draining =
@@ -262,10 +264,12 @@ impl World {
                 "capacity dropped{context}"
             );
         }
-        let starts_target =
-            |fleet: &Fleet| matches!(fleet, Fleet::Run { template: Template::Target, .. });
-        let starts_any =
-            [&plan.stable, &plan.canary].iter().any(|fleet| matches!(fleet, Fleet::Run { .. }));
+        let starts_target = |planned: &DeploymentPlan| {
+            matches!(planned, DeploymentPlan::Run { template: Template::Target, .. })
+        };
+        let starts_any = [&plan.stable, &plan.canary]
+            .iter()
+            .any(|planned| matches!(planned, DeploymentPlan::Run { .. }));
         assert!(
             !starts_any || self.outage.is_some() || self.database.indexes == Indexes::Usable,
             "no indexes{context}"

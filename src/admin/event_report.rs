@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Fate {
+pub enum EventState {
     /// The group's cursor has yet to reach it.
     Undiscovered,
     Queued,
@@ -27,17 +27,17 @@ pub enum Fate {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct GroupFate {
+pub struct GroupState {
     #[serde(flatten)]
     pub key: SubscriptionKey,
-    pub state: Fate,
+    pub state: EventState,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Story {
+pub struct EventReport {
     /// `None` once it has expired, unless a dead letter has a copy.
     pub event: Option<ShownEvent>,
-    pub groups: Vec<GroupFate>,
+    pub groups: Vec<GroupState>,
 }
 
 /// Serializes as the plain JSON that a sink gets.
@@ -66,7 +66,7 @@ impl Serialize for ShownEvent {
     }
 }
 
-impl Story {
+impl EventReport {
     /// For every group, or the one named.
     pub async fn read(store: &Store, id: &EventId, group: Option<&str>) -> Result<Self> {
         let mut event = store.event(id).await?;
@@ -87,27 +87,27 @@ impl Story {
                 None => None,
             };
             let state = match (stored, &event, subscription) {
-                (Some((_, true)), ..) => Fate::Discarded,
-                (Some((status, false)), ..) => fate_of(&status),
+                (Some((_, true)), ..) => EventState::Discarded,
+                (Some((status, false)), ..) => state_of(&status),
                 (None, Some((event, _)), Ok(it)) if has_passed(&it, event, position) => {
-                    Fate::Passed
+                    EventState::Passed
                 }
-                (None, Some(_), _) => Fate::Undiscovered,
+                (None, Some(_), _) => EventState::Undiscovered,
                 (None, None, _) => continue,
             };
-            groups.push(GroupFate { key, state });
+            groups.push(GroupState { key, state });
         }
         Ok(Self { event: event.map(|(event, _)| ShownEvent(event)), groups })
     }
 }
 
-fn fate_of(status: &str) -> Fate {
+fn state_of(status: &str) -> EventState {
     match DeliveryStatus::ALL.into_iter().find(|it| it.as_str() == status) {
-        Some(DeliveryStatus::Pending) => Fate::Queued,
-        Some(DeliveryStatus::Processing) => Fate::InFlight,
-        Some(DeliveryStatus::Success) => Fate::Delivered,
-        Some(DeliveryStatus::DeadLetter) => Fate::DeadLetter,
-        None => Fate::NeedsMigration,
+        Some(DeliveryStatus::Pending) => EventState::Queued,
+        Some(DeliveryStatus::Processing) => EventState::InFlight,
+        Some(DeliveryStatus::Success) => EventState::Delivered,
+        Some(DeliveryStatus::DeadLetter) => EventState::DeadLetter,
+        None => EventState::NeedsMigration,
     }
 }
 
