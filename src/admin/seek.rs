@@ -136,6 +136,13 @@ impl SeekPlan {
                 && let Some(taken) = store.take_lease(&seen, &owner, SETTLE_LAG).await?
             {
                 (lease, seen) = (taken.lease.token.clone(), taken);
+                // The next leader may start much later, and would take late commits for Node's work.
+                if seen.inherited.is_some() {
+                    match store.record_earlier_work(seen, SETTLE_LAG, || true).await? {
+                        Some(leading) => seen = leading,
+                        None => continue,
+                    }
+                }
             }
             recorded = recorded || store.record_seek(&seen, &self.seek).await?;
             if let Some(token) = lease {

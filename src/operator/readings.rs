@@ -17,11 +17,7 @@ pub fn position(stored: &Subscription) -> PositionStatus {
     if !stored.lease.ours || stored.settings.at_most_once() {
         return (&stored.cursor).into();
     }
-    stored
-        .inherited
-        .as_ref()
-        .map_or(&stored.settled, |inherited| inherited.max(&stored.settled))
-        .into()
+    stored.done_through().into()
 }
 
 /// Events also expire while no worker runs, so the operator does the leader's work against that too.

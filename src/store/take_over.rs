@@ -5,6 +5,8 @@
 //! given one. They are listed in finished deliveries that have the shape of a batch and the field
 //! `presumedDone`. Those have no attempts, and cleanup removes them like any other success.
 
+use std::time::Duration;
+
 use bson::{Document, RawArrayBuf, RawDocumentBuf, doc, rawdoc};
 
 use super::{
@@ -28,16 +30,29 @@ impl Subscription {
     }
 
     /// Every event up to here counts as done, whether or not it has a delivery.
-    pub(super) fn done_through(&self) -> &Position {
+    pub(crate) fn done_through(&self) -> &Position {
         let inherited = self.inherited.as_ref().map(|it| it.min(&self.cursor));
         inherited.map_or(&self.settled, |inherited| inherited.max(&self.settled))
     }
 }
 
 impl Store {
-    /// For the holder of the lease, before it discovers: records what a Node leader left, if that has
-    /// yet to be done. `None` if the lease is lost, or `go_on` said to stop.
-    pub(crate) async fn record_take_over(
+    /// For the holder of the lease, as soon as it has taken it: deals with a restore, and records
+    /// what a Node leader left. `None` if the lease is lost, or `go_on` said to stop.
+    pub(crate) async fn record_earlier_work(
+        &self,
+        leading: Subscription,
+        lag: Duration,
+        go_on: impl Fn() -> bool,
+    ) -> Result<Option<Subscription>> {
+        // After a restore new events lie behind Node's cursor, and must not be recorded as done.
+        match self.record_restore(leading, lag, &go_on).await? {
+            Some(leading) => self.record_take_over(leading, go_on).await,
+            None => Ok(None),
+        }
+    }
+
+    async fn record_take_over(
         &self,
         leading: Subscription,
         go_on: impl Fn() -> bool,

@@ -14,7 +14,10 @@ use std::{
     fmt,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed},
+        },
     },
     time::Duration,
 };
@@ -60,8 +63,8 @@ pub(super) struct Term {
     ended: CancellationToken,
     /// Events with no sequence come first, so ordering waits until their first page is queued.
     legacy_queued: CancellationToken,
-    /// Cancelled when discovery has begun. Until then the settled mark may still move back.
-    prepared: CancellationToken,
+    /// Set when discovery begins.
+    prepared: AtomicBool,
     discovery_step: Step,
     ordering_step: Step,
     /// Wakes discovery before its next poll.
@@ -158,7 +161,7 @@ impl Leadership {
             renewed: Mutex::new(asked),
             ended: stopping.child_token(),
             legacy_queued: CancellationToken::new(),
-            prepared: CancellationToken::new(),
+            prepared: false.into(),
             discovery_step: Step::default(),
             ordering_step: Step::default(),
             new_events: Notify::new(),
@@ -213,6 +216,11 @@ impl Term {
     /// The deliveries behind failing ordering keys fill the look-ahead, so other keys wait too.
     pub fn is_key_blocked(&self) -> bool {
         self.all_heads_are_failing.load(Relaxed) && self.look_ahead_is_full.load(Relaxed)
+    }
+
+    /// Whether discovery has begun. Until then the settled mark may still move back.
+    fn is_prepared(&self) -> bool {
+        self.prepared.load(Acquire)
     }
 
     /// False while the lease may have run out. If a renewal then succeeds, nobody came between.

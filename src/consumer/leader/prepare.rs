@@ -1,6 +1,6 @@
 //! What a new leader does before it moves the cursor or deletes a delivery.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Release, time::Duration};
 
 use tokio::time::sleep;
 
@@ -17,7 +17,7 @@ pub(super) async fn run(term: &Term) -> Option<Subscription> {
         wait = match term.discovery_step.run(step(term)).await {
             Ok(Some(subscription)) => {
                 let Some(problem) = subscription.stopped_after_restore() else {
-                    term.prepared.cancel();
+                    term.prepared.store(true, Release);
                     return Some(subscription);
                 };
                 if !std::mem::replace(&mut warned, true) {
@@ -43,11 +43,12 @@ async fn step(term: &Term) -> Result<Option<Subscription>> {
     let Some(leading) = stored.filter(|it| it.lease.token.as_ref() == Some(&term.token)) else {
         return Ok(None);
     };
+    // This comes first, because an event that commits before it may be taken for one that Node had.
+    let Some(leading) = store.record_earlier_work(leading, tuning.settle_lag, go_on).await? else {
+        return Ok(None);
+    };
     store.require_stamps().await?;
     // Once the cursor has moved on, nothing shows that events were missing in front of it.
     store.check_expiry(&leading, super::maintenance::expiry_check_interval(tuning)).await?;
-    match store.record_restore(leading, tuning.settle_lag, go_on).await? {
-        Some(leading) => store.record_take_over(leading, go_on).await,
-        None => Ok(None),
-    }
+    Ok(Some(leading))
 }

@@ -89,6 +89,8 @@ impl Sequencer {
         let term = self.term.clone();
         let Some(ordering) = term.context.subscription().settings.ordering() else {
             term.all_heads_are_failing.store(false, Relaxed);
+            // This empty step only clears the mark of one that failed before ordering was turned
+            // off. The leader would otherwise count as stuck.
             return term
                 .ordering_step
                 .run(async { Ok(leaders_poll(term.context.tuning().poll_interval)) })

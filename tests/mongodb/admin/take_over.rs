@@ -71,3 +71,38 @@ async fn what_node_had_finished_is_not_shown_as_delivered_and_can_be_replayed() 
     inbox.wait_calls(5).await;
     inbox.assert_once_each(0..5);
 }
+
+#[tokio::test]
+async fn an_event_that_commits_during_the_first_expiry_check_is_delivered() {
+    let (db, inbox) = (subscribed().await, Inbox::default());
+    let mut late = db.begin_publish(0).await;
+    db.publish(10..13).await;
+    led_by_node(&db).await;
+    let proxy = Proxy::start(&db.uri).await;
+    // Only the write that stores an expiry check has this field.
+    proxy.stall_requests(1, "retentionMs");
+    let pulse = pulse::Pulse::connect(pulse::Options::new(&proxy.uri, GROUP)).await.unwrap();
+    inbox.accept_all(&pulse, quick()).await;
+    proxy.wait_stalled(1).await;
+    late.commit_transaction().await.unwrap();
+    proxy.resume_requests();
+    inbox.wait_calls(1).await;
+    inbox.assert_once_each(0..1);
+}
+
+#[tokio::test]
+async fn an_event_that_commits_after_a_seek_took_the_lease_of_node_is_delivered() {
+    let (db, inbox) = (subscribed().await, Inbox::default());
+    let mut late = db.begin_publish(0).await;
+    db.publish(10..13).await;
+    led_by_node(&db).await;
+    let stopped = doc! {"$set": {"discoveryLockedUntil": DateTime::from_millis(0)}};
+    db.collection("subscriptions").update_one(doc! {}, stopped).await.unwrap();
+    db.run(&on_pair(&["seek", "--to", "1h", "--skip", "--yes"])).await.ok();
+    assert!(db.subscription().await.lease.ours);
+    late.commit_transaction().await.unwrap();
+    let pulse = db.pulse().await;
+    inbox.accept_all(&pulse, quick()).await;
+    inbox.wait_calls(1).await;
+    inbox.assert_once_each(0..1);
+}
