@@ -49,13 +49,13 @@ impl Store {
     }
 
     /// Starts the retention of dead letters that the mark has passed. The copies of their events are
-    /// then given the new expiry by the next round of copying.
+    /// then given the new expiry by the next round of copying. True if there were any.
     pub(crate) async fn release_held_expiries(
         &self,
         key: &SubscriptionKey,
         settled: &Position,
         retention: Duration,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let held = doc! {
             "eventsCopied": {"$in": [null, true]},
             "expiresAt": EXPIRY_HELD,
@@ -66,6 +66,6 @@ impl Store {
         let expiry = doc! {"$add": ["$endedAt", retention]};
         let update = vec![doc! {"$set": {"expiresAt": expiry, "eventsCopied": "$$REMOVE"}}];
         let release = statement(merged(by_key(key), held), update, DEAD_LETTERS_BY_UPKEEP);
-        self.update_deliveries(vec![release]).await.map(drop)
+        self.update_deliveries(vec![release]).await.map(|released| released > 0)
     }
 }

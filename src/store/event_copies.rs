@@ -4,7 +4,10 @@
 //! `event-copy`, which no query of Node's matches. It is apart from its dead letter because an event
 //! can fill a document. A dead letter has `eventsCopied` once its copies exist and expire with it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::Duration,
+};
 
 use bson::{DateTime, Document, doc};
 
@@ -27,6 +30,10 @@ const ID_PREFIX: &str = "\0copy:";
 /// One round copies about this many events, and this many bytes.
 const ROUND_EVENTS: usize = 1000;
 const ROUND_BYTES: usize = 4 * READ_BUDGET_BYTES;
+
+/// How long a copy is kept while it is not known when its delivery will go. A delivery can be deleted
+/// without its copies, and nothing but their own expiry removes them then.
+const LIFETIME_IF_UNKNOWN: Duration = Duration::from_secs(90 * 24 * 60 * 60);
 
 fn copies_of<'a>(key: &SubscriptionKey, ids: impl IntoIterator<Item = &'a EventId>) -> Document {
     let ids: Vec<EventId> =
@@ -81,7 +88,8 @@ impl Store {
                     tracing::warn!(subscription = %key, event = %id, "an event is too large to copy");
                 }
             }
-            expiries.push(expire_copies(key, letter, *expiry));
+            let at = expiry.map(|at| if at == EXPIRY_HELD { self.expiry_if_unknown() } else { at });
+            expiries.push(expire_copies(key, letter, at));
             finished.entry(*expiry).or_default().push(&letter.event_id);
         }
         self.copy_events(key, &wanted).await?;
@@ -91,6 +99,10 @@ impl Store {
             statement(unchanged, doc! {"$set": {"eventsCopied": true}}, DELIVERIES_BY_EVENT)
         });
         Ok(self.update_deliveries(finished.collect()).await? > 0 && more)
+    }
+
+    fn expiry_if_unknown(&self) -> DateTime {
+        self.now().saturating_add_duration(LIFETIME_IF_UNKNOWN)
     }
 
     /// Each comes with its stored `expiresAt`. Also says whether there may be more.
@@ -131,7 +143,7 @@ impl Store {
                 "topic": {"$literal": topic},
                 "eventId": id_after(ID_PREFIX),
                 "status": STATUS,
-                "expiresAt": EXPIRY_HELD,
+                "expiresAt": self.expiry_if_unknown(),
                 "event": "$$ROOT",
             }},
             doc! {"$merge": {
@@ -185,14 +197,19 @@ impl Store {
         .await
     }
 
-    /// A replay gets as long to be delivered as a new event does.
+    /// A replay gets at least as long to be delivered as a new event does. A copy with no expiry gets
+    /// one, since it is not deleted when the replay succeeds.
     pub(super) async fn keep_copies_for_replay(
         &self,
         key: &SubscriptionKey,
         letters: &[&DeadLetter],
     ) -> Result<()> {
-        let at = Some(self.now().saturating_add_duration(DEFAULT_EVENT_RETENTION));
-        let statements = letters.iter().map(|letter| expire_copies(key, letter, at));
+        let earliest = self.now().saturating_add_duration(DEFAULT_EVENT_RETENTION);
+        let stored = doc! {"$ifNull": ["$expiresAt", self.expiry_if_unknown()]};
+        let update = vec![doc! {"$set": {"expiresAt": {"$max": [stored, earliest]}}}];
+        let statements = letters.iter().map(|letter| {
+            statement(copies_of(key, &letter.event_ids), update.clone(), DELIVERIES_BY_EVENT)
+        });
         self.update_deliveries(statements.collect()).await.map(drop)
     }
 

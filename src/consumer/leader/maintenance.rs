@@ -81,7 +81,7 @@ pub(super) async fn clean(term: Arc<Term>) {
 
 async fn clean_once(term: &Term) -> Result<()> {
     let Context { store, key, options, .. } = &*term.context;
-    if !term.prepared.is_cancelled() {
+    if !term.is_prepared() {
         return Ok(());
     }
     // The stored mark never passes the stored cursor. It is read again, since a restore moves it back.
@@ -91,10 +91,13 @@ async fn clean_once(term: &Term) -> Result<()> {
     while let Some(from) = after.filter(|_| term.is_certain() && !term.ended.is_cancelled()) {
         after = store.delete_successes(key, &from, settled, retention.is_some()).await?;
     }
-    match retention {
-        Some(retention) => store.release_held_expiries(key, settled, retention).await,
-        None => Ok(()),
+    if let Some(retention) = retention
+        && store.release_held_expiries(key, settled, retention).await?
+    {
+        // A released dead letter may be due already, and its copies can follow it only while it exists.
+        store.copy_events_of_dead_letters(key).await?;
     }
+    Ok(())
 }
 
 pub(super) fn expiry_check_interval(tuning: &Tuning) -> Duration {

@@ -181,3 +181,42 @@ async fn skipping_a_retried_dead_letter_deletes_its_copy() {
     assert_eq!(db.json(&on_pair(&["seek", "--to", "latest", "--yes"])).await["skipped"], 1);
     assert_eq!(db.copies().await, []);
 }
+
+fn in_days(days: i64) -> DateTime {
+    DateTime::now().saturating_add_millis(days * 24 * 3_600_000)
+}
+
+#[tokio::test]
+async fn a_retry_never_brings_the_expiry_of_a_copy_forward() {
+    let db = TestDb::new().await;
+    let ids = db.publish(0..3).await;
+    db.consume_all(quick().at_most_once(), |_| true).await;
+    let cases = [
+        (doc! {"$set": {"expiresAt": in_days(1)}}, 7),
+        (doc! {"$set": {"expiresAt": in_days(30)}}, 30),
+        // Nothing deletes a copy after a success, so it needs an expiry.
+        (doc! {"$unset": {"expiresAt": ""}}, 90),
+    ];
+    for (id, (update, _)) in ids.iter().zip(cases.clone()) {
+        db.collection("deliveries").update_one(doc! {"event._id": id}, update).await.unwrap();
+    }
+    db.retry_all().await;
+    for (id, (_, days)) in ids.iter().zip(cases) {
+        let copy = db.collection("deliveries").find_one(doc! {"event._id": id}).await;
+        let expiry = *copy.unwrap().unwrap().get_datetime("expiresAt").unwrap();
+        assert!(in_days(days - 1) < expiry && expiry <= in_days(days), "{days} days: {expiry}");
+    }
+}
+
+#[tokio::test]
+async fn the_copies_of_a_held_dead_letter_expire_even_if_it_vanishes() {
+    let db = TestDb::new().await;
+    let ids = db.publish(0..1).await;
+    db.discover_only(quick(), &ids[0]).await;
+    let held = DateTime::parse_rfc3339_str("9999-12-31T00:00:00Z").unwrap();
+    let dead = doc! {"$set": {"status": "v2-error", "endedAt": DateTime::now(), "expiresAt": held}};
+    db.collection("deliveries").update_one(doc! {}, dead).await.unwrap();
+    db.store.copy_events_of_dead_letters(&db.key()).await.unwrap();
+    let expiry = *db.copies().await[0].get_datetime("expiresAt").unwrap();
+    assert!(in_days(89) < expiry && expiry <= in_days(90), "{expiry}");
+}
