@@ -14,6 +14,8 @@ use super::{DEFAULT_EVENT_RETENTION, Position, is_near_expiry};
 /// A loss counts as a current problem for this long after it last grew.
 pub const LOSS_IS_RECENT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 /// Checks that are no further apart than this show that one of our processes ran all the time.
+/// This matters only where the retention is shorter than the gap, since no other event can be
+/// published and expire within it. Without it, such a topic would raise an alarm even while quiet.
 const LONGEST_USUAL_GAP: Duration = Duration::from_secs(45);
 
 /// Events that expired while they were owed.
@@ -93,7 +95,20 @@ pub(crate) struct ExpiryCheck {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Lifetime {
     pub published: DateTime,
-    pub expires: DateTime,
+    /// `None` if it never expires.
+    pub expires: Option<DateTime>,
+}
+
+impl Lifetime {
+    /// `i64::MAX` if it never expires.
+    pub fn retention_ms(self) -> i64 {
+        let published = self.published.timestamp_millis();
+        self.expires.map_or(i64::MAX, |at| at.timestamp_millis().saturating_sub(published))
+    }
+
+    fn is_near_expiry(self, now: DateTime) -> bool {
+        self.expires.is_some_and(|expires| is_near_expiry(self.published, expires, now))
+    }
 }
 
 /// What a check finds now, to compare with the one before.
@@ -103,7 +118,7 @@ pub(crate) struct ExpiryReading {
     pub subscribed_at: DateTime,
     pub cursor: DateTime,
     pub retention_ms: Option<i64>,
-    /// The first event after the cursor, if there is one and it expires.
+    /// The first event after the cursor, if there is one.
     pub next_event: Option<Lifetime>,
     /// How many of the events that the check before counted are gone and never had a delivery.
     /// `None` if there was no check, or if their deliveries may have been cleaned up since.
@@ -115,7 +130,8 @@ impl ExpiryReading {
         let known = [previous.and_then(|it| it.retention_ms), self.retention_ms];
         let retention = known.into_iter().flatten().min();
         let retention = retention.unwrap_or(DEFAULT_EVENT_RETENTION.as_millis() as i64);
-        let expired_until = self.now.saturating_add_millis(-retention.max(0));
+        let ago = |millis: i64| self.now.saturating_add_millis(-millis.max(0));
+        let expired_until = ago(retention);
         let loss = |events, from, until| ExpiredEvents {
             events,
             maybe_more: events == 0,
@@ -127,8 +143,10 @@ impl ExpiryReading {
             let (from, last) = (check.oldest.unwrap_or(check.at), check.through.time());
             loss(events, from, if expired_until < from { last } else { last.min(expired_until) })
         });
-        // Events that were published after one that is still stored have not expired yet.
-        let until = self.next_event.map_or(expired_until, |it| it.published.min(expired_until));
+        // Events that were published after one that is still stored have not expired yet. Those
+        // before it are taken to have had its retention, which may differ from the newest event's.
+        let until =
+            self.next_event.map_or(expired_until, |it| it.published.min(ago(it.retention_ms())));
         let from = self.uncounted_from(previous).map(|from| from.max(self.cursor));
         let uncounted = from.filter(|from| *from < until).map(|from| loss(0, from, until));
         ExpiredEvents::combine(counted, uncounted)
@@ -147,7 +165,7 @@ impl ExpiryReading {
         // With nothing to compare, an old cursor may only mean that the topic was quiet. It is a
         // sign of loss only if the subscription is so far behind that its next event expires soon.
         let far_behind = self.vanished.is_none()
-            && self.next_event.is_some_and(|it| is_near_expiry(it.published, it.expires, self.now));
+            && self.next_event.is_some_and(|it| it.is_near_expiry(self.now));
         after_check.into_iter().chain(far_behind.then_some(self.subscribed_at)).min()
     }
 }
@@ -181,7 +199,7 @@ mod tests {
     }
 
     fn published(at: i64) -> Option<Lifetime> {
-        Some(Lifetime { published: hour(at), expires: hour(at + 10) })
+        Some(Lifetime { published: hour(at), expires: Some(hour(at + 10)) })
     }
 
     fn summary(loss: Option<ExpiredEvents>) -> Option<(u64, bool, i64, i64)> {
@@ -218,6 +236,17 @@ mod tests {
         assert_eq!(summary(reading.loss_since(Some(&counted))), Some((9, false, 2, 5)));
         let cut_short = ExpiryCheck { complete: false, ..counted };
         assert_eq!(summary(reading.loss_since(Some(&cut_short))), Some((9, true, 2, 8)));
+    }
+
+    #[test]
+    fn uncounted_events_are_judged_by_the_retention_of_the_next_event() {
+        let cut_short = ExpiryCheck { complete: false, ..check(hour(100)) };
+        let loss = |expires| {
+            let next_event = Some(Lifetime { published: hour(50), expires });
+            summary(ExpiryReading { next_event, ..reading(100) }.loss_since(Some(&cut_short)))
+        };
+        assert_eq!([loss(None), loss(Some(hour(150)))], [None, None]);
+        assert_eq!(loss(Some(hour(110))), Some((0, true, 1, 40)));
     }
 
     #[test]

@@ -1,7 +1,11 @@
 //! Reads and stores the checks that notice events which expire while they are owed. The rules are in
 //! the model's module of the same name.
 
-use std::time::Duration;
+use std::{
+    collections::HashSet,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    time::Duration,
+};
 
 use bson::{Bson, DateTime, Document, doc};
 
@@ -12,7 +16,8 @@ use super::{
     query::{by_key, collect, count_in, merged},
 };
 use crate::model::{
-    EventId, ExpiredEvents, ExpiryCheck, ExpiryReading, Lifetime, Position, SubscriptionKey,
+    EventId, ExpiredEvents, ExpiryCheck, ExpiryReading, Lifetime, LockToken, Position,
+    SubscriptionKey,
 };
 
 /// Half of the settle lag, so that the deliveries made since one check are still there at the next.
@@ -20,11 +25,19 @@ pub const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) const EXPIRY_CHECK: &str = "expiryCheck";
 const EXPIRED: &str = "expired";
+/// Names the latest writes of outcomes whose losses have been added to [`EXPIRED`].
+const EXPIRED_WRITES: &str = "expiredWrites";
+const REMEMBERED_WRITES: i32 = 256;
 
 impl Subscription {
     /// The latest loss that is on record, however old.
     pub fn expired_events(&self) -> Option<ExpiredEvents> {
         self.part(EXPIRED)
+    }
+
+    fn has_counted(&self, write: i64) -> bool {
+        let writes = self.document.get_array(EXPIRED_WRITES).into_iter().flatten();
+        writes.flatten().any(|it| it.as_i64() == Some(write))
     }
 
     /// The last check, unless it tells nothing. Node makes no checks, so while it leads an old one
@@ -63,17 +76,13 @@ impl Subscription {
     }
 }
 
-fn lifetime(stored: &StoredEvent) -> Option<Lifetime> {
-    Some(Lifetime {
-        published: stored.created_at,
-        expires: stored.event.as_ref().ok()?.expires_at?,
-    })
+fn lifetime(stored: &StoredEvent) -> Lifetime {
+    let expires = stored.event.as_ref().ok().and_then(|event| event.expires_at);
+    Lifetime { published: stored.created_at, expires }
 }
 
 fn retention_ms(event: &StoredEvent) -> i64 {
-    lifetime(event).map_or(i64::MAX, |it| {
-        it.expires.timestamp_millis().saturating_sub(it.published.timestamp_millis())
-    })
+    lifetime(event).retention_ms()
 }
 
 /// The events that the last check counted, counted again.
@@ -149,7 +158,7 @@ impl Store {
             subscribed_at: subscription.document.get_datetime("createdAt").unwrap_or(now),
             cursor: cursor.time(),
             retention_ms: check.retention_ms,
-            next_event: next_event.as_ref().and_then(lifetime),
+            next_event: next_event.as_ref().map(lifetime),
             vanished: None,
         };
         if let Some(previous) = &previous {
@@ -226,39 +235,60 @@ impl Store {
         Ok(())
     }
 
-    /// Puts on record the events that were gone from these deliveries, if they ended at `ended_at`.
-    /// That time belongs to one write, so a repeat of the write counts nothing twice.
+    /// Puts on record the events that were gone from these deliveries, if the attempts with these
+    /// tokens ended them. A repeat with the same attempts counts nothing twice.
     pub(super) async fn record_expired_members(
         &self,
         key: &SubscriptionKey,
-        deliveries: &[&EventId],
-        ended_at: DateTime,
+        attempts: &[(&EventId, &LockToken)],
     ) -> Result<()> {
-        if deliveries.is_empty() {
-            return Ok(());
-        }
-        let ended = merged(by_events(key, deliveries.iter().copied()), doc! {"endedAt": ended_at});
-        let find = self.deliveries.find(ended).hint(DELIVERIES_BY_EVENT.hint());
-        let find = find.projection(doc! {"expiredEventCount": 1, "eventCreatedAt": 1});
-        let losses = collect(find.await?, |delivery| {
-            let published = delivery.get_datetime("eventCreatedAt").unwrap_or(ended_at);
-            Some(ExpiredEvents {
-                events: count_in(delivery, "expiredEventCount"),
-                maybe_more: false,
-                from: published,
-                until: published,
-                noticed_at: ended_at,
-            })
-        });
-        let add = |sum, loss| ExpiredEvents::combine(sum, Some(loss));
-        let Some(loss) = losses.await?.into_iter().fold(None, add) else { return Ok(()) };
+        let Some(first) = attempts.first() else { return Ok(()) };
+        let Some(loss) = self.loss_in(key, attempts).await? else { return Ok(()) };
+        // An attempt ends in one write, so it can name that write. Only this process repeats it.
+        let write = BuildHasherDefault::<DefaultHasher>::new().hash_one(first) as i64;
         while let Some(current) = self.subscription(key).await? {
-            let sum = bson::serialize_to_bson(&add(current.expired_events(), loss.clone()))?;
-            let (guard, update) = (current.unchanged(&[EXPIRED])?, doc! {"$set": {EXPIRED: sum}});
+            if current.has_counted(write) {
+                break;
+            }
+            let sum = ExpiredEvents::combine(current.expired_events(), Some(loss.clone()));
+            let update = doc! {
+                "$set": {EXPIRED: bson::serialize_to_bson(&sum)?},
+                "$push": {EXPIRED_WRITES: {"$each": [write], "$slice": -REMEMBERED_WRITES}},
+            };
+            let guard = current.unchanged(&[EXPIRED])?;
             if self.update_subscription(key, guard, update).await?.is_some() {
                 break;
             }
         }
         Ok(())
+    }
+
+    /// The expired members of the deliveries that these attempts ended.
+    async fn loss_in(
+        &self,
+        key: &SubscriptionKey,
+        attempts: &[(&EventId, &LockToken)],
+    ) -> Result<Option<ExpiredEvents>> {
+        let ours: HashSet<_> = attempts.iter().map(|(id, it)| (id.as_str(), it.as_str())).collect();
+        let these = by_events(key, attempts.iter().map(|(id, _)| *id));
+        let ended = merged(these, doc! {"expiredEventCount": {"$gt": 0}});
+        let find = self.deliveries.find(ended).hint(DELIVERIES_BY_EVENT.hint());
+        let find = find.projection(doc! {
+            "eventId": 1, "expiredEventCount": 1, "eventCreatedAt": 1,
+            "endedBy": {"$last": "$attempts.lockToken"},
+        });
+        let now = self.now();
+        let losses = collect(find.await?, |delivery| {
+            let attempt = (delivery.get_str("eventId").ok()?, delivery.get_str("endedBy").ok()?);
+            let published = delivery.get_datetime("eventCreatedAt").unwrap_or(now);
+            ours.contains(&attempt).then(|| ExpiredEvents {
+                events: count_in(delivery, "expiredEventCount"),
+                maybe_more: false,
+                from: published,
+                until: published,
+                noticed_at: now,
+            })
+        });
+        Ok(losses.await?.into_iter().fold(None, |sum, it| ExpiredEvents::combine(sum, Some(it))))
     }
 }

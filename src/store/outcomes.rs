@@ -168,8 +168,9 @@ impl Store {
             statement(filter, update, DELIVERIES_BY_EVENT)
         });
         self.update_deliveries(statements.collect()).await?;
-        let losses = completions.iter().filter(|it| it.loses_events()).map(|it| &it.event_id);
-        self.record_expired_members(key, &losses.collect::<Vec<_>>(), now).await
+        let losses = completions.iter().filter(|it| it.loses_events());
+        let losses: Vec<_> = losses.map(|it| (&it.event_id, &it.token)).collect();
+        self.record_expired_members(key, &losses).await
     }
 
     /// Makes a dead letter, with no expiry, of an open delivery whose `field` cannot be read.
