@@ -9,13 +9,13 @@
 
 use std::time::Duration;
 
-use bson::{Bson, DateTime, Timestamp, doc};
+use bson::{Bson, DateTime, Document, Timestamp, doc};
 use mongodb::options::Hint;
 use serde::{Deserialize, Serialize};
 
 use super::{
     DeliveryStatus::{Pending, Processing},
-    Error, Result, Store, Subscription,
+    Error, Result, Seek, Store, Subscription,
     events::EVENT_POSITION,
     indexes::DELIVERIES_BY_STATUS,
     query::{by_key, collect, merged, statement},
@@ -70,11 +70,15 @@ impl RestoreProblem {
 
 /// The subscription's field `restore`.
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Restore {
     /// The highest restored stamp.
     through: Timestamp,
     /// Set until a person lets discovery go on.
     stopped: Option<RestoreProblem>,
+    /// A seek has dropped what was published before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skipped_at: Option<DateTime>,
 }
 
 impl Subscription {
@@ -101,9 +105,16 @@ impl Subscription {
 
     /// When a seek moved the mark into the future, after a restore that had been dealt with.
     fn skipped_at(&self, furthest: Timestamp, clock: DateTime) -> Option<DateTime> {
-        self.restore().filter(|restore| restore.through >= furthest)?;
-        let updated = self.document.get_datetime("updatedAt").ok()?;
-        (updated <= clock.saturating_add_duration(CLOCK_TOLERANCE)).then_some(updated)
+        let skipped_at = self.restore().filter(|restore| restore.through >= furthest)?.skipped_at;
+        skipped_at.filter(|time| *time <= clock.saturating_add_duration(CLOCK_TOLERANCE))
+    }
+
+    /// The fields that a forward seek sets when it ends, for [`Self::skipped_at`].
+    pub(super) fn note_of_skip(&self, seek: &Seek, now: DateTime) -> Document {
+        let Some(restore) = self.restore() else { return doc! {} };
+        // While an earlier seek has left the mark in the future, no leader has delivered anything.
+        let earlier = restore.skipped_at.filter(|_| self.settled.time() > now);
+        doc! {"restore.skippedAt": earlier.map_or(now, |earlier| earlier.max(seek.time))}
     }
 }
 
@@ -162,7 +173,7 @@ impl Store {
 
     /// For the holder of the lease, before it discovers: deals with a restore, if there was one.
     /// `None` if the lease is lost, or `go_on` said to stop.
-    pub(crate) async fn record_restore(
+    pub(super) async fn record_restore(
         &self,
         leading: Subscription,
         lag: Duration,
@@ -200,7 +211,8 @@ impl Store {
             Some(_) => leading.stopped_after_restore(),
             None => self.reason_to_stop(&leading, last.as_ref()).await?,
         };
-        let restore = bson::serialize_to_bson(&Restore { through: furthest, stopped })?;
+        let restore =
+            bson::serialize_to_bson(&Restore { through: furthest, stopped, skipped_at: None })?;
         let mut fields = doc! {"restore": restore};
         if mark < leading.settled {
             fields.extend(SETTLED.write(&mark));
@@ -213,7 +225,16 @@ impl Store {
         let hello = self.command(doc! {"hello": 1}).await?;
         let cluster =
             hello.get_document("$clusterTime").and_then(|it| it.get_timestamp("clusterTime"));
-        let stamps = [cluster, hello.get_timestamp("operationTime")].into_iter().flatten();
+        // A standalone server does not tell its clock, which stays ahead if the time of day steps back.
+        let cluster = match cluster {
+            Ok(stamp) => Some(stamp),
+            Err(_) => match self.try_a_stamp().await {
+                // A user who may only read must still be able to see the status.
+                Err(Error::Unauthorized(_)) => None,
+                stamp => stamp?,
+            },
+        };
+        let stamps = [cluster, hello.get_timestamp("operationTime").ok()].into_iter().flatten();
         let times = stamps.map(|stamp| DateTime::from_millis(i64::from(stamp.time) * 1000));
         Ok(StampClock {
             now: times.fold(*hello.get_datetime("localTime")?, DateTime::max),

@@ -6,7 +6,8 @@
 //!
 //! A replay deletes deliveries so that discovery makes them again from `events`. A dead letter with an
 //! event that is left only as a copy could not be made again. So it stays, also once it has been
-//! queued for a retry.
+//! queued for a retry. An open delivery with an expired event stays too, so that the worker that ends
+//! it puts the loss on record.
 
 use std::collections::HashSet;
 
@@ -29,7 +30,9 @@ const TARGET: PositionFields = PositionFields("sequence", "eventId");
 const DELETE_BATCH: i64 = 2000;
 /// A step takes no further delivery once it has this many events, since its queries name each one.
 const STEP_EVENTS: usize = 20_000;
-/// Set on a delivery that a replay has kept, so that its later steps pass over it.
+/// Set on a delivery that a replay has kept because one of its events has expired, with or without a
+/// copy. The replay ends when its query finds nothing, so that query must leave these out. The field
+/// is never removed, and later replays keep the delivery too until it has succeeded.
 const KEPT_FOR_COPIES: &str = "keptForCopies";
 
 #[derive(Debug, Clone, PartialEq)]
@@ -56,10 +59,11 @@ struct InRange {
     id: EventId,
     events: Vec<EventId>,
     succeeded: bool,
+    open: bool,
     /// Those of its events that have a copy.
     copied: Vec<EventId>,
-    /// It has not succeeded, and one of its events is left only as a copy.
-    needs_copies: bool,
+    /// A replay leaves it in place. See the top of this module.
+    kept: bool,
 }
 
 impl Subscription {
@@ -181,6 +185,9 @@ impl Store {
                 self.update_subscription(key, guard, Seek { position, ..seek }.record()).await?;
                 return Ok(SeekStep::Deleted(0));
             }
+            // An older check may have counted events that have deliveries by now. Once the cursor is
+            // back, it would report the expired ones, and the worker that ends them would too.
+            self.check_expiry(&subscription, std::time::Duration::ZERO).await?;
         }
         let (mut set, mut unset) = seek.arrival(&subscription);
         // The cursor goes back first: if this stops halfway, what it deleted is discovered again.
@@ -199,12 +206,9 @@ impl Store {
         for filter in &doomed {
             let filter = merged(filter.clone(), idle.clone());
             let mut cursor = self.find_in_range(filter.clone()).limit(DELETE_BATCH).await?;
-            let found = self.next_in_range(key, &mut cursor).await?;
+            let found = self.next_in_range(key, &seek, &mut cursor).await?;
             if !found.is_empty() {
-                return self
-                    .remove_in_range(key, &seek, &found, filter)
-                    .await
-                    .map(SeekStep::Deleted);
+                return self.remove_in_range(key, &found, filter).await.map(SeekStep::Deleted);
             }
         }
         for filter in doomed {
@@ -219,6 +223,9 @@ impl Store {
             "discoveryLockToken": &next, "settledToken": &next,
             "discoveryLockedUntil": DateTime::from_millis(0), "updatedAt": self.now(),
         });
+        if seek.forward {
+            set.extend(subscription.note_of_skip(&seek, self.now()));
+        }
         unset.insert("seek", 1);
         let ended =
             self.update_subscription(key, guard, doc! {"$set": set, "$unset": unset}).await?;
@@ -227,13 +234,14 @@ impl Store {
 
     fn find_in_range(&self, filter: Document) -> Find {
         let find = self.deliveries.find(filter).hint(DELIVERIES_BY_STATUS.hint());
-        find.projection(doc! {"eventId": 1, "eventIds": 1, "status": 1})
+        find.projection(doc! {"eventId": 1, "eventIds": 1, "status": 1, KEPT_FOR_COPIES: 1})
     }
 
     /// As many deliveries of [`Self::find_in_range`] as one step takes. Empty at the end.
     async fn next_in_range(
         &self,
         key: &SubscriptionKey,
+        seek: &Seek,
         cursor: &mut Cursor,
     ) -> Result<Vec<InRange>> {
         let (mut found, mut count) = (Vec::new(), 0);
@@ -241,19 +249,27 @@ impl Store {
             let delivery = cursor.current();
             let Some(id) = event_id_of(delivery) else { continue };
             let events = event_ids_of(delivery, &id);
-            let succeeded = delivery.get_str("status").ok() == Some(Success.as_str());
+            let is =
+                |status: DeliveryStatus| delivery.get_str("status").ok() == Some(status.as_str());
+            let (succeeded, open) = (is(Success), is(Pending) || is(Processing));
+            let kept = delivery.get_bool(KEPT_FOR_COPIES).unwrap_or(false);
             count += events.len();
-            found.push(InRange { id, events, succeeded, copied: Vec::new(), needs_copies: false });
+            found.push(InRange { id, events, succeeded, open, copied: Vec::new(), kept });
         }
         if found.is_empty() {
             return Ok(found);
         }
         let events: Vec<_> = found.iter().flat_map(|it| &it.events).collect();
         let copied: HashSet<_> = self.copied(key, &events).await?.into_iter().collect();
-        let stored = self.still_stored(&Vec::from_iter(&copied)).await?;
+        let may_stay = |it: &InRange| !seek.forward && !it.succeeded;
+        let is_needed =
+            |it: &InRange, id: &EventId| may_stay(it) && (it.open || copied.contains(id));
+        let needed = found.iter().flat_map(|it| it.events.iter().filter(|id| is_needed(it, id)));
+        let stored = self.still_stored(&needed.collect::<Vec<_>>()).await?;
         for it in &mut found {
             it.copied = it.events.iter().filter(|id| copied.contains(id)).cloned().collect();
-            it.needs_copies = !it.succeeded && it.copied.iter().any(|id| !stored.contains(id));
+            let lacks_event = it.events.iter().any(|id| is_needed(it, id) && !stored.contains(id));
+            it.kept = lacks_event || it.kept && may_stay(it);
         }
         Ok(found)
     }
@@ -263,12 +279,10 @@ impl Store {
     async fn remove_in_range(
         &self,
         key: &SubscriptionKey,
-        seek: &Seek,
         found: &[InRange],
         filter: Document,
     ) -> Result<u64> {
-        let (kept, removed): (Vec<_>, Vec<_>) =
-            found.iter().partition(|it| it.needs_copies && !seek.forward);
+        let (kept, removed): (Vec<_>, Vec<_>) = found.iter().partition(|it| it.kept);
         let these = |deliveries: &[&InRange]| by_events(key, deliveries.iter().map(|it| &it.id));
         if !kept.is_empty() {
             let mark = doc! {"$set": {KEPT_FOR_COPIES: true}};
@@ -293,9 +307,9 @@ impl Store {
         let (mut removed, mut kept) = (0, 0);
         for filter in seek.doomed(key, &[DeadLetter]) {
             let mut cursor = self.find_in_range(filter).batch_size(DELETE_BATCH as u32).await?;
-            while let found @ [_, ..] = &self.next_in_range(key, &mut cursor).await?[..] {
+            while let found @ [_, ..] = &self.next_in_range(key, seek, &mut cursor).await?[..] {
                 for letter in found {
-                    let count = if letter.needs_copies { &mut kept } else { &mut removed };
+                    let count = if letter.kept { &mut kept } else { &mut removed };
                     *count += letter.events.len() as u64;
                 }
             }

@@ -15,13 +15,15 @@ impl Store {
         let stamps = self.server_stamps.get_or_try_init(async || match self.try_a_stamp().await {
             // A user who may only publish must still be able to.
             Err(Error::Unauthorized(_)) => Ok(true),
-            answer => answer,
+            // Only a failover loses the document, and then the server is a real replica set.
+            answer => answer.map(|stamp| stamp.is_none_or(|stamp| stamp.time > 0)),
         });
         if *stamps.await? { Ok(()) } else { Err(Error::NoStamps) }
     }
 
-    /// Uses `workers`, where nothing reads the document and the TTL index removes one that is left.
-    async fn try_a_stamp(&self) -> Result<bool> {
+    /// The stamp that a new document gets, unless the document is lost. Uses `workers`, where nothing
+    /// reads the document and the TTL index removes one that is left.
+    pub(super) async fn try_a_stamp(&self) -> Result<Option<Timestamp>> {
         let (id, empty) = (new_uuid(), Timestamp { time: 0, increment: 0 });
         let expiry = self.now().saturating_add_millis(60_000);
         let probe = rawdoc! {"_id": id.as_str(), "sequence": empty, "expiresAt": expiry};
@@ -32,8 +34,6 @@ impl Store {
                 .write_concern(WriteConcern::nodes(1))
                 .await
         });
-        let stamp = stored.await?.and_then(|probe| probe.get_timestamp("sequence").ok());
-        // Only a failover loses the document, and then the server is a real replica set.
-        Ok(stamp.is_none_or(|stamp| stamp.time > 0))
+        Ok(stored.await?.and_then(|probe| probe.get_timestamp("sequence").ok()))
     }
 }

@@ -156,3 +156,77 @@ async fn checks_with_no_worker_count_a_deletion_that_is_under_way_exactly() {
     }
     until_equal("the loss", Some((2000, false)), check).await;
 }
+
+#[tokio::test]
+async fn a_loss_is_recorded_once_although_its_write_fails_and_then_goes_unconfirmed() {
+    let server = Servers::standalone().await;
+    let db = TestDb::on(&server.uri).await;
+    let ids = db.publish(0..1).await;
+    db.discover_only(quick(), &ids[0]).await;
+    db.expire(&ids).await;
+    let subscriptions = db.collection("subscriptions");
+    let allow_only = async |validator: bson::Document| {
+        let command = doc! {"collMod": subscriptions.name(), "validator": validator};
+        db.db.run_command(command).await.unwrap();
+    };
+    allow_only(doc! {"expired": {"$exists": false}}).await;
+    let pulse = db.pulse().await;
+    Inbox::default().accept_all(&pulse, quick()).await;
+    db.wait_status("v2-error", 1).await;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+
+    let data = doc! {
+        "failCommands": ["findAndModify"], "writeConcernError": {"code": 64, "errmsg": "no answer"},
+    };
+    server
+        .admin(doc! {"configureFailPoint": "failCommand", "mode": "alwaysOn", "data": data})
+        .await;
+    allow_only(doc! {}).await;
+    let lost = async || db.subscription().await.expired_events().map(|it| it.events);
+    until_equal("the loss", Some(1), lost).await;
+    server.admin(doc! {"configureFailPoint": "failCommand", "mode": "off"}).await;
+    // Closing waits until the outcome has been stored.
+    pulse.close().await;
+    assert_eq!(lost().await, Some(1));
+}
+
+#[tokio::test]
+async fn a_replay_does_not_hide_owed_events_that_have_expired() {
+    for (listener, check_again) in [(quick(), true), (batched(quick(), 3), true), (quick(), false)]
+    {
+        let (db, inbox) = (TestDb::new().await, Inbox::default());
+        let ids = db.publish(0..10).await;
+        db.discover_only(listener.clone(), &ids[9]).await;
+        // The first check has counted the events as having no delivery, and a later one does not.
+        if check_again {
+            db.store.check_expiry(&db.subscription().await, Duration::ZERO).await.unwrap();
+        }
+        db.expire(&ids[..4]).await;
+        db.run(&on_pair(&["seek", "--to", "earliest", "--yes"])).await.ok();
+        let pulse = db.pulse().await;
+        inbox.accept_all(&pulse, listener).await;
+        inbox.wait_calls(6).await;
+        db.wait_drained().await;
+        pulse.close().await;
+        inbox.assert_once_each(4..10);
+        assert_eq!(db.expired().await["events"], 4);
+    }
+}
+
+#[tokio::test]
+async fn an_old_backlog_that_outlasts_the_newest_event_raises_no_alarm() {
+    let days_from_now = |days: i64| DateTime::now().saturating_add_millis(days * DAY_MS);
+    for expiry in [doc! {}, doc! {"expiresAt": days_from_now(20)}] {
+        let db = TestDb::new().await;
+        db.publish(0..1).await;
+        db.consume_all(quick(), |_| false).await;
+        db.unattended_for(10).await;
+        let mut old = doc! {
+            "_id": "old", "topic": TOPIC, "data": {"n": 1}, "createdAt": days_from_now(-9),
+            "sequence": pulse::model::Position::before(days_from_now(-9)).sequence,
+        };
+        old.extend(expiry);
+        db.collection("events").insert_one(old).await.unwrap();
+        assert_eq!(db.expired().await, Value::Null);
+    }
+}

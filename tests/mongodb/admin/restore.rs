@@ -182,3 +182,23 @@ async fn a_seek_to_latest_before_the_clock_has_caught_up_hides_and_repeats_nothi
     db.wait_settled().await;
     inbox.assert_once_each(0..4);
 }
+
+#[tokio::test]
+async fn a_change_of_settings_after_a_seek_to_latest_hides_no_event() {
+    let (db, inbox) = (TestDb::restored(&settling()).await, Inbox::default());
+    let first = db.pulse().await;
+    db.publish(0..2).await;
+    inbox.accept_all(&first, settling()).await;
+    inbox.wait_calls(2).await;
+    db.wait_settled().await;
+    first.close().await;
+    db.run(&on_pair(&["seek", "--to", "latest", "--yes"])).await.ok();
+    db.publish(2..4).await;
+    // Stamps count whole seconds.
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    let second = db.pulse().await;
+    inbox.accept_all(&second, settling().config_version(5)).await;
+    inbox.wait_calls(4).await;
+    db.wait_settled().await;
+    inbox.assert_once_each(0..4);
+}
