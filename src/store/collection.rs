@@ -76,7 +76,7 @@ impl Collection {
         let pool = self.link.pool();
         let collection = pool.database.collection::<RawDocumentBuf>(&self.name);
         let insert = async move { collection.insert_many(documents).ordered(ordered).await };
-        self.link.call_on(pool, CALL_DEADLINE + sending, insert).await.map(drop)
+        self.link.call_holding(pool, CALL_DEADLINE + sending, bytes, insert).await.map(drop)
     }
 }
 

@@ -5,7 +5,13 @@
 //! met a connection that has stalled without closing, and the idle connections beside it may have
 //! stalled too. Later calls therefore use a new client.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use mongodb::{Client, Database};
 use parking_lot::Mutex;
@@ -18,6 +24,9 @@ use super::{Connection, Error, Result, connection::guarantees};
 pub const CALL_DEADLINE: Duration = Duration::from_secs(20);
 /// For a count that a person has asked for, which may read a whole topic.
 pub(super) const LONG_CALL_DEADLINE: Duration = Duration::from_secs(600);
+
+/// A client that cannot be replaced takes no inserts while those past their deadline hold this much.
+const MOST_ABANDONED_BYTES: usize = 32 << 20;
 
 /// How to make another client.
 pub(super) struct Origin {
@@ -32,6 +41,8 @@ pub(super) struct Link {
     first: Arc<Pool>,
     current: Mutex<Arc<Pool>>,
     replacing: tokio::sync::Mutex<()>,
+    /// The size of the documents in the calls that have missed their deadline and not yet ended.
+    abandoned_bytes: Arc<AtomicUsize>,
 }
 
 /// One client, with its pool of connections.
@@ -58,6 +69,7 @@ impl Link {
             current: first.clone().into(),
             first,
             replacing: Default::default(),
+            abandoned_bytes: Default::default(),
         })
     }
 
@@ -96,6 +108,22 @@ impl Link {
         deadline: Duration,
         work: impl Future<Output = mongodb::error::Result<T>> + Send + 'static,
     ) -> Result<T> {
+        self.call_holding(pool, deadline, 0, work).await
+    }
+
+    /// The same, for `work` that holds `bytes` of documents until it ends. On a client that cannot be
+    /// replaced it cannot be dropped either, so memory would grow for as long as MongoDB blocks.
+    pub async fn call_holding<T: Send + 'static>(
+        self: &Arc<Self>,
+        pool: Arc<Pool>,
+        deadline: Duration,
+        bytes: usize,
+        work: impl Future<Output = mongodb::error::Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let abandoned = self.abandoned_bytes.clone();
+        if bytes > 0 && self.origin.is_none() && abandoned.load(Relaxed) >= MOST_ABANDONED_BYTES {
+            return Err(Error::NoAnswer(deadline));
+        }
         let (link, (reply, answer)) = (self.clone(), oneshot::channel());
         // Boxed, because the driver's futures take tens of kilobytes each.
         let mut work = Box::pin(work);
@@ -109,6 +137,7 @@ impl Link {
             if let Ok(result) = answered {
                 return drop(reply.send(result.map_err(Error::from)));
             }
+            abandoned.fetch_add(bytes, Relaxed);
             // First, so that a caller who tries again at once gets the new client.
             timeout(Duration::from_secs(1), link.clone().replace(pool.clone())).await.ok();
             reply.send(Err(Error::NoAnswer(deadline))).ok();
@@ -116,6 +145,7 @@ impl Link {
             let unused = pool.unused.clone();
             drop((link, pool));
             unused.run_until_cancelled(work).await;
+            abandoned.fetch_sub(bytes, Relaxed);
         });
         answer.await.unwrap_or(Err(Error::Closed))
     }
@@ -140,5 +170,35 @@ impl Link {
 impl Origin {
     async fn client(&self) -> Result<Client> {
         self.connection.client(self.pool_size).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_brought_client_takes_no_inserts_while_abandoned_ones_hold_too_much() {
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let uri = format!("mongodb://{}", silent.local_addr().unwrap());
+        let link = Link::new(&Client::with_uri_str(uri).await.unwrap(), "test", None);
+        let (deadline, unblock) = (Duration::from_millis(20), CancellationToken::new());
+        let answered = async |bytes| {
+            link.call_holding(link.pool(), deadline, bytes, async { Ok(()) }).await.is_ok()
+        };
+        for _ in 0..2 {
+            assert!(answered(1).await);
+            let unblocked = unblock.clone().cancelled_owned();
+            let blocked = async {
+                unblocked.await;
+                Ok(())
+            };
+            let call = link.call_holding(link.pool(), deadline, MOST_ABANDONED_BYTES / 2, blocked);
+            assert!(matches!(call.await, Err(Error::NoAnswer(_))));
+        }
+        assert_eq!((answered(1).await, answered(0).await), (false, true));
+        unblock.cancel();
+        tokio::time::sleep(deadline).await;
+        assert!(answered(1).await);
     }
 }
