@@ -203,6 +203,7 @@ async fn a_replay_does_not_hide_owed_events_that_have_expired() {
         }
         db.expire(&ids[..4]).await;
         db.run(&on_pair(&["seek", "--to", "earliest", "--yes"])).await.ok();
+        db.store.check_expiry(&db.subscription().await, Duration::ZERO).await.unwrap();
         let pulse = db.pulse().await;
         inbox.accept_all(&pulse, listener).await;
         inbox.wait_calls(6).await;

@@ -202,3 +202,21 @@ async fn a_change_of_settings_after_a_seek_to_latest_hides_no_event() {
     db.wait_settled().await;
     inbox.assert_once_each(0..4);
 }
+
+#[tokio::test]
+#[ignore = "mongod 8.0 hangs under libfaketime; run it with MONGODB_VERSION=7.0"]
+async fn a_standalone_server_whose_time_of_day_steps_back_does_not_look_restored() {
+    let offset = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&offset, "+0").unwrap();
+    let server = Servers::standalone_with_clock(offset.path()).await;
+    let db = TestDb::on(&server.uri).await;
+    db.publish(0..1).await;
+    db.consume_all(quick(), |_| false).await;
+    std::fs::write(&offset, "-1m").unwrap();
+    until_equal("the step back", true, async || {
+        let hello = server.admin(doc! {"hello": 1}).await;
+        *hello.get_datetime("localTime").unwrap() < in_seconds(-30)
+    })
+    .await;
+    assert_ne!(db.state().await, "ClockBehind");
+}

@@ -1,6 +1,6 @@
 //! Three workers on a three-member replica set, and what can be done to them.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use bson::{Document, doc};
 use serde_json::{Value, json};
@@ -187,11 +187,4 @@ impl System {
         sleep(Duration::from_secs(3)).await;
         self.servers.admin(doc! {"configureFailPoint": "failCommand", "mode": "off"}).await;
     }
-}
-
-fn libfaketime() -> PathBuf {
-    let path = std::env::var_os("PATH").unwrap();
-    let mut beside =
-        std::env::split_paths(&path).map(|bin| bin.join("../lib/faketime/libfaketimeMT.so.1"));
-    beside.find(|library| library.exists()).expect("run these through `make test-mongodb`")
 }

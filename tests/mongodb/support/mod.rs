@@ -14,7 +14,7 @@ pub use database::{GROUP, TestDb};
 pub use inbox::{Inbox, Numbered};
 pub use proxy::Proxy;
 use pulse::Listener;
-pub use servers::{Servers, signal};
+pub use servers::{Servers, libfaketime, signal};
 pub use sink::{Request, Sink, reset_connection};
 pub use wait::{PATIENCE, eventually};
 pub use worker::WorkerProcess;

@@ -18,6 +18,13 @@ pub fn signal(pid: u32, name: &str) {
     assert!(sent.unwrap().success());
 }
 
+pub fn libfaketime() -> std::path::PathBuf {
+    let path = std::env::var_os("PATH").unwrap();
+    let mut beside =
+        std::env::split_paths(&path).map(|bin| bin.join("../lib/faketime/libfaketimeMT.so.1"));
+    beside.find(|library| library.exists()).expect("run these through `make test-mongodb`")
+}
+
 /// Below the range that outgoing connections use, so it is still free after a restart.
 fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
@@ -35,6 +42,10 @@ struct Server {
 
 impl Server {
     fn start(program: &str, args: &[&str]) -> Self {
+        Self::start_with(program, args, |_| {})
+    }
+
+    fn start_with(program: &str, args: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
         let (port, dir) = (free_port(), TempDir::new().unwrap());
         let mut command = Command::new(program);
         command.args(["--bind_ip", "127.0.0.1", "--nounixsocket", "--port", &port.to_string()]);
@@ -47,6 +58,7 @@ impl Server {
             fs::create_dir(dir.path().join("data")).unwrap();
             command.args(["--wiredTigerCacheSizeGB", "4", "--dbpath"]).arg(dir.path().join("data"));
         }
+        adjust(&mut command);
         let child = command.spawn().expect("run these through `make test-mongodb`");
         Self { port, command, child, _dir: dir }
     }
@@ -98,6 +110,15 @@ impl Servers {
 
     pub async fn standalone() -> Self {
         Self::behind(Server::start("mongod", &[]), Vec::new()).await
+    }
+
+    /// Its time of day is off by what the file says at each moment, such as `-1h`.
+    pub async fn standalone_with_clock(offset: &std::path::Path) -> Self {
+        let server = Server::start_with("mongod", &[], |command| {
+            command.env("LD_PRELOAD", libfaketime()).env("FAKETIME_TIMESTAMP_FILE", offset);
+            command.env("FAKETIME_CACHE_DURATION", "1").env("DONT_FAKE_MONOTONIC", "1");
+        });
+        Self::behind(server, Vec::new()).await
     }
 
     pub async fn replica_set(members: usize) -> Self {
