@@ -60,7 +60,8 @@ test-mongodb: rust ## Tests on a MongoDB 8.0 replica set; ARGS filters them
 	$(tools) $(CHECKERS); scripts/with-mongod.sh cargo test --locked --test mongodb -- $(ARGS)
 
 test-mongodb-7: rust ## The core of those on MongoDB 7.0
-	$(tools) $(CHECKERS); MONGODB_VERSION=7.0 scripts/with-mongod.sh cargo test --locked --test mongodb -- core::
+	$(tools) $(CHECKERS); MONGODB_VERSION=7.0 scripts/with-mongod.sh cargo test --locked --test mongodb -- \
+		--include-ignored core:: time_of_day_steps_back
 
 test-e2e: rust ## Tests on a real cluster; ARGS filters them, and KEEP=1 reuses the cluster
 	@if reason=$$(e2e/cluster.sh check); then e2e/run.sh $(ARGS); else \

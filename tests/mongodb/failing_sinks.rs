@@ -4,7 +4,7 @@ use std::{
     collections::HashSet,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -72,14 +72,18 @@ async fn one_tenants_503s_use_no_retries_and_the_other_events_flow() {
     db.wait_status("v2-success", 160).await;
     let past_their_retries =
         doc! {"$or": [{"attempts.5": {"$exists": true}}, {"status": "v2-error"}]};
+    // With no other events at all, the tenant's failures could not be told from an outage.
+    let others = AtomicU32::new(0);
     until_equal("six failures each", 40, async || {
+        let n = 200 + 5 * others.fetch_add(1, Relaxed);
+        db.publish(n..n + 1).await;
         db.count("deliveries", past_their_retries.clone()).await
     })
     .await;
-    db.publish(200..203).await;
-    db.wait_status("v2-success", 163).await;
+    let others = u64::from(others.into_inner());
+    db.wait_status("v2-success", 160 + others).await;
     mended.store(true, Relaxed);
-    assert_eq!(dead_of(&db, 203).await, 0);
+    assert_eq!(dead_of(&db, 200 + others).await, 0);
 }
 
 #[tokio::test]

@@ -80,7 +80,8 @@ fn listeners() -> [Listener; 4] {
         listener.tuning.history_retention = Some(Duration::from_secs(3600));
         listener
     });
-    batches.settings.batch_size = Some(5);
+    // Small, so that most batches succeed. Failures in a row would be taken for an outage.
+    batches.settings.batch_size = Some(2);
     [single, ordered.ordered(true), keyed.ordering_key("data.n".parse().unwrap()), batches]
 }
 

@@ -204,7 +204,7 @@ async fn a_change_of_settings_after_a_seek_to_latest_hides_no_event() {
 }
 
 #[tokio::test]
-#[ignore = "mongod 8.0 hangs under libfaketime; run it with MONGODB_VERSION=7.0"]
+#[ignore = "mongod 8.0 hangs under libfaketime, so make test-mongodb-7 runs it"]
 async fn a_standalone_server_whose_time_of_day_steps_back_does_not_look_restored() {
     let offset = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&offset, "+0").unwrap();
