@@ -53,7 +53,9 @@ impl TestDb {
                 doc! {"split": &deliveries, "middle": &from},
                 doc! {"moveRange": &deliveries, "min": &from, "toShard": "b"},
             ] {
-                admin.run_command(command).await.unwrap();
+                // On a busy machine, a shard may give up on a lock after a millisecond.
+                super::eventually("sharding", async || admin.run_command(command.clone()).await)
+                    .await;
             }
         }
         test
