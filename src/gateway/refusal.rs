@@ -3,7 +3,7 @@
 use axum::{
     http::{
         HeaderValue, StatusCode,
-        header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
+        header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
     },
     response::{IntoResponse, Response},
 };
@@ -49,8 +49,10 @@ impl IntoResponse for Refusal {
         let Self { status, detail } = self;
         let title = status.canonical_reason();
         let body = json!({"status": status.as_u16(), "title": title, "detail": detail}).to_string();
-        let mut response =
-            (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
+        // hyper may close a connection whose request was not read to its end. A client that has not
+        // been told would send its next request there, and that one would fail.
+        let headers = [(CONTENT_TYPE, "application/problem+json"), (CONNECTION, "close")];
+        let mut response = (status, headers, body).into_response();
         let (name, value) = match status {
             StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (RETRY_AFTER, "1"),

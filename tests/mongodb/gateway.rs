@@ -41,6 +41,7 @@ impl Gateway {
 async fn send(request: RequestBuilder) -> (u16, Value) {
     let response = request.send().await.unwrap();
     let (status, form) = (response.status().as_u16(), response.headers()["content-type"].clone());
+    assert_eq!(response.headers().contains_key("connection"), status >= 400, "{status}");
     let body: Value = serde_json::from_slice(&response.bytes().await.unwrap()).unwrap();
     let api: Value = serde_saphyr::from_str(include_str!("../../docs/openapi.yaml")).unwrap();
     let follow =
