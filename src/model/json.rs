@@ -4,6 +4,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bson::{
     DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocumentBuf, raw::CStr, spec::BinarySubtype,
 };
+use jiff::fmt::temporal::DateTimePrinter;
 use serde::{
     Serialize, Serializer,
     de::DeserializeOwned,
@@ -81,9 +82,10 @@ impl Serialize for Plain<'_> {
 
 /// The time with milliseconds, as JavaScript prints it. `None` outside the years 0 to 9999.
 pub fn rfc3339(time: DateTime) -> Option<String> {
+    const PRINTER: DateTimePrinter = DateTimePrinter::new().precision(Some(3));
     const YEAR_ZERO_MS: i64 = -62_167_219_200_000;
     let millis = Some(time.timestamp_millis()).filter(|millis| *millis >= YEAR_ZERO_MS)?;
-    Some(format!("{:.3}", jiff::Timestamp::from_millisecond(millis).ok()?))
+    Some(PRINTER.timestamp_to_string(&jiff::Timestamp::from_millisecond(millis).ok()?))
 }
 
 pub(super) fn exact_integer(number: f64) -> Option<i64> {

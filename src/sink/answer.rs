@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use reqwest::{Response, header::RETRY_AFTER};
+use hyper::{Response, header::RETRY_AFTER};
 
+use super::connections::SendError;
 use crate::model::{Cause, Failure, Verdict};
 
 /// A mistaken `Retry-After` must not park an event until it expires.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
-/// A body is read so that its connection can be used again. An endless one is cut off.
-const BODY_LIMIT: usize = 64 * 1024;
-const BODY_WAIT: Duration = Duration::from_secs(1);
 
 /// What of these header values an answer may repeat, longest first: each whole, its last word, which
 /// follows a scheme such as Bearer, and the longer parts of one such as `a=…; b=…`.
@@ -24,37 +22,28 @@ pub(super) fn secret_parts(values: &[String]) -> Vec<String> {
     parts.into_iter().map(Into::into).collect()
 }
 
-pub(super) async fn judge(answer: reqwest::Result<Response>, credentials: &[String]) -> Verdict {
-    let mut response = match answer {
+pub(super) fn judge(
+    answer: Result<Response<Vec<u8>>, SendError>,
+    credentials: &[String],
+) -> Verdict {
+    let response = match answer {
         Ok(response) => response,
-        Err(error) => {
-            // The URL may hold a credential.
-            let error = error.without_url();
-            return if error.is_connect() {
-                Verdict::NotSent(Failure::from_error("NoConnection", &error))
-            } else if error.is_timeout() {
-                let failure = Failure::new("Timeout", "no answer within sink.timeoutMs");
-                Verdict::Retry { failure, after: None, cause: Cause::Timeout }
-            } else {
-                Verdict::retry(Failure::from_error("BrokenConnection", &error))
-            };
+        Err(SendError::NoConnection(error)) => {
+            return Verdict::NotSent(Failure::from_error("NoConnection", &error));
+        }
+        Err(SendError::Timeout) => {
+            let failure = Failure::new("Timeout", "no answer within sink.timeoutMs");
+            return Verdict::Retry { failure, after: None, cause: Cause::Timeout };
+        }
+        Err(SendError::Broken(error)) => {
+            return Verdict::retry(Failure::from_error("BrokenConnection", &error));
         }
     };
-    let mut body = Vec::new();
-    let read = async {
-        while let Ok(Some(chunk)) = response.chunk().await
-            && body.len() < BODY_LIMIT
-        {
-            body.extend_from_slice(&chunk);
-        }
-    };
-    // The status is the answer, however the body ends.
-    tokio::time::timeout(BODY_WAIT, read).await.ok();
-
     let status = response.status();
     let failure = || {
         let mask = |text: String, credential: &String| text.replace(credential, "***");
-        let body = credentials.iter().fold(String::from_utf8_lossy(&body).into_owned(), mask);
+        let body =
+            credentials.iter().fold(String::from_utf8_lossy(response.body()).into_owned(), mask);
         Failure::new("HttpStatus", format!("{status} {}", body.trim()).trim_end())
     };
     let after = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());

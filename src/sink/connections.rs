@@ -1,147 +1,112 @@
-//! The connections to a sink: when one is used again, and when it is replaced.
+//! Sends a request on an idle or a new connection, and reads its answer.
 
-use std::{
-    cell::Cell,
-    error::Error,
-    net::IpAddr,
-    time::{Duration, Instant},
+use std::time::Duration;
+
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    Response,
+    body::{Body, Bytes, Incoming},
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    connector::{ConnectError, Connector},
+    idle::{Connection, IdleConnections},
 };
 
-use parking_lot::Mutex;
-use reqwest::{Certificate, Client, Identity, RequestBuilder, Response};
-use tower::util::MapResponseLayer;
+/// A body is read so that its connection can be used again. An endless one is cut off.
+const BODY_LIMIT: usize = 64 * 1024;
+const BODY_WAIT: Duration = Duration::from_secs(1);
 
-use super::{SinkOptions, parse_url};
-use crate::model::{Failure, Invalid};
+pub(super) type Request = hyper::Request<Full<Bytes>>;
 
-/// A Kubernetes Service chooses a pod for each connection, and DNS is read for each connection.
-/// So a new pod or address gets calls only when connections are replaced.
-const MAX_POOL_AGE: Duration = Duration::from_secs(15);
-/// Below the 5 s at which Node's and Apache's servers close an idle connection.
-const MAX_IDLE: Duration = Duration::from_secs(4);
-/// Under at-most-once, an event is lost if the sink closes an idle connection just as we use it.
-/// Servers wait a second or more before they close one.
-const MAX_IDLE_AT_MOST_ONCE: Duration = Duration::from_millis(250);
-
-pub(super) struct Connections {
-    options: SinkOptions,
-    pool: Mutex<Pool>,
-    /// Opens a connection for each request.
-    unpooled: Client,
+pub(super) enum SendError {
+    /// Nothing was sent.
+    NoConnection(ConnectError),
+    Timeout,
+    Broken(hyper::Error),
 }
 
-/// reqwest cannot limit the age of one connection, so the whole client is replaced. Calls in
-/// flight finish on the old one.
-struct Pool {
-    client: Client,
-    created: Instant,
-    max_idle: Duration,
+pub(super) struct Connections {
+    connector: Connector,
+    idle: IdleConnections,
+    /// For a whole call, with any connecting and resending.
+    timeout: Duration,
 }
 
 impl Connections {
-    pub fn new(options: &SinkOptions) -> Result<Self, Invalid> {
-        let pooled = client(options, Some(MAX_IDLE))?;
-        Ok(Self {
-            options: options.clone(),
-            pool: Mutex::new(Pool { client: pooled, created: Instant::now(), max_idle: MAX_IDLE }),
-            unpooled: client(options, None)?,
-        })
+    pub fn new(connector: Connector, timeout: Duration) -> Self {
+        Self { connector, idle: IdleConnections::default(), timeout }
     }
 
-    /// The client for a call that starts at `now`.
-    pub fn pooled(&self, now: Instant, at_most_once: bool) -> Client {
-        let max_idle = if at_most_once { MAX_IDLE_AT_MOST_ONCE } else { MAX_IDLE };
-        let mut pool = self.pool.lock();
-        if now.duration_since(pool.created) >= MAX_POOL_AGE || pool.max_idle != max_idle {
-            // The options were accepted before, so only reading the system's roots can fail.
-            let client = client(&self.options, Some(max_idle)).unwrap_or_else(|error| {
-                tracing::warn!(%error, "cannot renew the connection pool; each call connects anew");
-                self.unpooled.clone()
-            });
-            *pool = Pool { client, created: now, max_idle };
+    /// Returns the answer with the start of its body. `rebuild` makes the request again for a
+    /// resend, so that the calls that need none pay for no copy.
+    pub async fn send(
+        &self,
+        request: Request,
+        at_most_once: bool,
+        rebuild: impl FnOnce() -> Option<Request>,
+    ) -> Result<Response<Vec<u8>>, SendError> {
+        let started = Instant::now();
+        let deadline = started + self.timeout;
+        let answered = timeout_at(deadline, self.deliver(request, started, at_most_once, rebuild));
+        let (response, mut connection) = answered.await.map_err(|_| SendError::Timeout)??;
+        let ((head, body), mut text) = (response.into_parts(), Vec::new());
+        if !body.is_end_stream() || !connection.sender.is_ready() {
+            let finish = async {
+                read_body(body, &mut text).await;
+                connection.sender.ready().await
+            };
+            // The status is the answer, however the body ends.
+            timeout_at(deadline.min(Instant::now() + BODY_WAIT), finish).await.ok();
         }
-        pool.client.clone()
+        if connection.sender.is_ready() {
+            self.idle.put(connection);
+        }
+        Ok(Response::from_parts(head, text))
     }
 
-    pub fn unpooled(&self) -> &Client {
-        &self.unpooled
-    }
-}
-
-tokio::task_local! {
-    /// Whether the request that is being sent has opened a connection for itself.
-    static OPENED_CONNECTION: Cell<bool>;
-}
-
-/// reqwest does not say whether a connection was reused, but it connects within the future of the
-/// request. If a pooled connection becomes free first, the connecting moves to a task of its own,
-/// which has no flag to set.
-fn note_new_connection<C>(connection: C) -> C {
-    OPENED_CONNECTION.try_with(|opened| opened.set(true)).ok();
-    connection
-}
-
-pub(super) enum SendError {
-    /// A connection from the pool closed before any answer. Most likely the sink closed it for
-    /// being idle, and never saw the request.
-    ReusedConnectionClosed(reqwest::Error),
-    Other(reqwest::Error),
-}
-
-pub(super) async fn send(request: RequestBuilder) -> Result<Response, SendError> {
-    let sending = async {
-        request.send().await.map_err(|error| {
-            if !OPENED_CONNECTION.with(Cell::get) && closed_without_answer(&error) {
-                SendError::ReusedConnectionClosed(error)
-            } else {
-                SendError::Other(error)
+    async fn deliver(
+        &self,
+        mut request: Request,
+        started: Instant,
+        at_most_once: bool,
+        rebuild: impl FnOnce() -> Option<Request>,
+    ) -> Result<(Response<Incoming>, Connection), SendError> {
+        // Why a reused connection gave no answer to a request that was written to it.
+        let mut unanswered = None;
+        while let Some(mut connection) = self.idle.take(started, at_most_once) {
+            let mut error = match connection.sender.try_send_request(request).await {
+                Ok(response) => return Ok((response, connection)),
+                Err(error) => error,
+            };
+            if let Some(unwritten) = error.take_message() {
+                request = unwritten;
+                continue;
             }
-        })
-    };
-    OPENED_CONNECTION.scope(Cell::new(false), sending).await
+            // Most likely the sink closed the connection for being idle, and never saw the request.
+            let error = error.into_error();
+            let may_resend = !at_most_once && !error.is_parse();
+            let Some(again) = may_resend.then(rebuild).flatten() else {
+                return Err(SendError::Broken(error));
+            };
+            (request, unanswered) = (again, Some(error));
+            break;
+        }
+        // An unanswered request may have arrived, and may be why the sink is now down. So that call
+        // must not count as one that was never sent.
+        let failed = |error| unanswered.map_or(SendError::NoConnection(error), SendError::Broken);
+        let mut sender = self.connector.connect().await.map_err(failed)?;
+        let opened = Instant::now();
+        let response = sender.send_request(request).await.map_err(SendError::Broken)?;
+        Ok((response, Connection { sender, opened }))
+    }
 }
 
-fn closed_without_answer(error: &reqwest::Error) -> bool {
-    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-    let malformed_answer =
-        causes.any(|cause| cause.downcast_ref().is_some_and(hyper::Error::is_parse));
-    error.is_request() && !error.is_connect() && !error.is_timeout() && !malformed_answer
-}
-
-/// A connection that has been idle for `max_idle` is not used again. With `None`, none ever is.
-fn client(options: &SinkOptions, max_idle: Option<Duration>) -> Result<Client, Invalid> {
-    let url = parse_url(&options.url)?;
-    let invalid = |error: reqwest::Error| {
-        Invalid::new("sink.tlsSecretRef", Failure::from_error("", &error).message)
-    };
-    let mut builder = Client::builder()
-        .user_agent(concat!("pulse/", env!("CARGO_PKG_VERSION")))
-        .redirect(reqwest::redirect::Policy::none())
-        // A repeat that we did not decide on would break at-most-once.
-        .retry(reqwest::retry::never())
-        .timeout(options.timeout)
-        // Shorter, so that a host that never answers shows as "nothing was sent".
-        .connect_timeout(options.timeout.min(Duration::from_secs(20)) / 2)
-        .connector_layer(MapResponseLayer::new(note_new_connection));
-    builder = match max_idle {
-        Some(max_idle) => builder.pool_idle_timeout(max_idle),
-        None => builder.pool_max_idle_per_host(0),
-    };
-    // A proxy from the environment would reach its own loopback, not a sidecar.
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
-        builder = builder.no_proxy();
+async fn read_body(mut body: Incoming, text: &mut Vec<u8>) {
+    while let Some(Ok(frame)) = body.frame().await
+        && text.len() < BODY_LIMIT
+    {
+        text.extend_from_slice(frame.data_ref().map_or(&[], |chunk| chunk));
     }
-    let tls = options.tls.clone().unwrap_or_default();
-    if let Some(ca) = &tls.ca {
-        let roots = Certificate::from_pem_bundle(ca).map_err(invalid)?;
-        Invalid::unless(!roots.is_empty(), "sink.tlsSecretRef", "ca.crt holds no certificate")?;
-        builder = builder.tls_certs_only(roots);
-    } else if url.scheme() == "http" {
-        builder = builder.tls_certs_only([]); // an image need not have the system's roots
-    }
-    if let Some(pem) = tls.identity()? {
-        builder = builder.identity(Identity::from_pem(&pem).map_err(invalid)?);
-    }
-    builder.build().map_err(invalid)
 }

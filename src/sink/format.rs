@@ -1,10 +1,11 @@
 //! Requests' headers and bodies.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use bson::RawBson;
+use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use opentelemetry::{Context, trace::TraceContextExt};
 use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -18,6 +19,17 @@ use crate::{
 /// What the CloudEvents HTTP binding escapes in a header, besides all that is not ASCII.
 const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 const ESCAPED_IN_SOURCE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+const CE_SPECVERSION: HeaderName = HeaderName::from_static("ce-specversion");
+const CE_ID: HeaderName = HeaderName::from_static("ce-id");
+const CE_TYPE: HeaderName = HeaderName::from_static("ce-type");
+const CE_SOURCE: HeaderName = HeaderName::from_static("ce-source");
+const CE_TIME: HeaderName = HeaderName::from_static("ce-time");
+const PULSE_ATTEMPT: HeaderName = HeaderName::from_static("pulse-attempt");
+const PULSE_CONSUMER_GROUP: HeaderName = HeaderName::from_static("pulse-consumer-group");
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
+const JSON_BATCH: HeaderValue = HeaderValue::from_static("application/cloudevents-batch+json");
+const SPEC_VERSION: &str = "1.0";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "kubernetes", derive(schemars::JsonSchema))]
@@ -39,9 +51,21 @@ pub(super) struct Encoder {
 #[derive(Serialize)]
 struct CloudEvent<'a> {
     #[serde(flatten)]
-    attributes: BTreeMap<String, String>,
+    attributes: Attributes<'a>,
     datacontenttype: &'static str,
     data: Plain<'a>,
+}
+
+#[derive(Serialize)]
+struct Attributes<'a> {
+    specversion: &'static str,
+    id: &'a str,
+    r#type: &'a str,
+    source: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    time: Option<String>,
+    #[serde(flatten)]
+    extensions: BTreeMap<String, Cow<'a, str>>,
 }
 
 #[derive(Serialize)]
@@ -62,45 +86,41 @@ struct NodeEvent<'a> {
 }
 
 impl Encoder {
-    pub(super) fn encode(&self, call: Call) -> serde_json::Result<(HeaderMap, Vec<u8>)> {
-        let mut headers = HeaderMap::with_capacity(12);
-        let mut content_type = "application/json";
+    /// Adds the call's headers, and returns its body.
+    pub(super) fn encode(
+        &self,
+        call: Call,
+        headers: &mut HeaderMap,
+    ) -> serde_json::Result<Vec<u8>> {
+        let mut content_type = JSON;
         let events = call.events.iter();
         let room = events.clone().map(|event| expected_length(event)).sum();
         let body = match (self.format, call.events) {
             (Format::CloudEvents, [event]) if !self.batch => {
-                for (name, value) in attributes(event) {
-                    if let Ok(name) = HeaderName::try_from(format!("ce-{name}")) {
-                        headers.insert(name, encoded(&value));
-                    }
-                }
+                Attributes::of(event).add_to(headers);
                 to_body(room, &Plain(event.payload(self.envelope)))?
             }
             (Format::Pulse, [event]) if !self.batch => {
                 to_body(room, &self.node_event(event, call))?
             }
             (Format::CloudEvents, _) => {
-                content_type = "application/cloudevents-batch+json";
+                content_type = JSON_BATCH;
                 to_body(room, &events.map(|it| self.cloud_event(it)).collect::<Vec<_>>())?
             }
             (Format::Pulse, _) => {
                 to_body(room, &events.map(|it| self.node_event(it, call)).collect::<Vec<_>>())?
             }
         };
-        for (name, value) in current_trace_headers() {
-            if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), value.try_into()) {
-                headers.insert(name, value);
-            }
-        }
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-        headers.insert("pulse-attempt", call.attempt.into());
-        headers.insert("pulse-consumer-group", encoded(call.consumer_group));
-        Ok((headers, body))
+        add_trace_context(headers);
+        headers.insert(CONTENT_TYPE, content_type);
+        headers.insert(PULSE_ATTEMPT, call.attempt.into());
+        headers.insert(PULSE_CONSUMER_GROUP, encoded(call.consumer_group));
+        Ok(body)
     }
 
     fn cloud_event<'a>(&self, event: &'a Event) -> CloudEvent<'a> {
         let data = Plain(event.payload(self.envelope));
-        CloudEvent { attributes: attributes(event), datacontenttype: "application/json", data }
+        CloudEvent { attributes: Attributes::of(event), datacontenttype: "application/json", data }
     }
 
     fn node_event<'a>(&self, event: &'a Event, call: Call<'a>) -> NodeEvent<'a> {
@@ -114,6 +134,18 @@ impl Encoder {
             expires_at: event.expires_at.map(|time| Plain(time.into())),
             consumer_group: call.consumer_group,
             attempt: call.attempt,
+        }
+    }
+}
+
+/// A header of the same name in `sink.headers` is kept.
+fn add_trace_context(headers: &mut HeaderMap) {
+    if !Context::map_current(Context::has_active_span) {
+        return;
+    }
+    for (name, value) in current_trace_headers() {
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), value.try_into()) {
+            headers.entry(name).or_insert(value);
         }
     }
 }
@@ -136,10 +168,43 @@ fn expected_length(event: &Event) -> usize {
     data + ATTRIBUTES
 }
 
+impl<'a> Attributes<'a> {
+    fn of(event: &'a Event) -> Self {
+        let source = match &event.publisher {
+            Some(group) => ["/pulse/", &escaped(group, ESCAPED_IN_SOURCE)].concat(),
+            None => "/pulse".into(),
+        };
+        Self {
+            specversion: SPEC_VERSION,
+            id: event.id.as_str(),
+            r#type: &event.topic,
+            source,
+            time: rfc3339(event.created_at),
+            extensions: extensions(&event.headers),
+        }
+    }
+
+    /// Binary mode sends each attribute as a header.
+    fn add_to(self, headers: &mut HeaderMap) {
+        headers.insert(CE_SPECVERSION, const { HeaderValue::from_static(SPEC_VERSION) });
+        headers.insert(CE_ID, encoded(self.id));
+        headers.insert(CE_TYPE, encoded(self.r#type));
+        headers.insert(CE_SOURCE, encoded(&self.source));
+        if let Some(time) = self.time {
+            headers.insert(CE_TIME, encoded(&time));
+        }
+        for (name, value) in self.extensions {
+            if let Ok(name) = HeaderName::try_from(["ce-", &name].concat()) {
+                headers.insert(name, encoded(&value));
+            }
+        }
+    }
+}
+
 /// An event's headers become extension attributes, never bare HTTP headers: a publisher must not
 /// be able to set `Authorization` or `Host`. An extension's name may hold only `a-z` and `0-9`,
 /// so if any header cannot keep its exact name, all of them also go in `pulseheaders` as JSON.
-fn attributes(event: &Event) -> BTreeMap<String, String> {
+fn extensions(headers: &Headers) -> BTreeMap<String, Cow<'_, str>> {
     const RESERVED: [&str; 9] = [
         "",
         "id",
@@ -151,36 +216,28 @@ fn attributes(event: &Event) -> BTreeMap<String, String> {
         "datacontenttype",
         "pulseheaders",
     ];
-    let source = match &event.publisher {
-        Some(group) => format!("/pulse/{}", utf8_percent_encode(group, ESCAPED_IN_SOURCE)),
-        None => "/pulse".into(),
-    };
-    let mut attributes = BTreeMap::from([
-        ("specversion".into(), "1.0".into()),
-        ("id".into(), event.id.to_string()),
-        ("type".into(), event.topic.clone()),
-        ("source".into(), source),
-    ]);
-    attributes.extend(rfc3339(event.created_at).map(|time| ("time".into(), time)));
-    let mut all_exact = true;
-    for (name, value) in &event.headers {
+    let (mut extensions, mut all_exact) = (BTreeMap::new(), true);
+    for (name, value) in headers {
         let mut extension = name.to_ascii_lowercase();
         extension.retain(|character| character.is_ascii_alphanumeric());
         let usable = !RESERVED.contains(&extension.as_str()) && extension.len() <= 200;
         all_exact &= usable && extension == *name;
-        if usable && (extension == *name || !attributes.contains_key(&extension)) {
-            attributes.insert(extension, value.clone());
+        if usable && (extension == *name || !extensions.contains_key(&extension)) {
+            extensions.insert(extension, value.into());
         }
     }
     if !all_exact {
-        attributes.insert("pulseheaders".into(), serde_json::json!(event.headers).to_string());
+        extensions.insert("pulseheaders".into(), serde_json::json!(headers).to_string().into());
     }
-    attributes
+    extensions
+}
+
+fn escaped<'a>(text: &'a str, characters: &'static AsciiSet) -> Cow<'a, str> {
+    utf8_percent_encode(text, characters).into()
 }
 
 pub(super) fn encoded(text: &str) -> HeaderValue {
-    let escaped = utf8_percent_encode(text, ESCAPED).to_string();
-    HeaderValue::try_from(escaped).expect("only visible ASCII is left")
+    HeaderValue::from_str(&escaped(text, ESCAPED)).expect("only visible ASCII is left")
 }
 
 /// Headers that frame the request or carry the event, which `sink.headers` may not replace.

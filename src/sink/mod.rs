@@ -2,21 +2,28 @@
 
 mod answer;
 mod connections;
+mod connector;
 mod format;
+mod idle;
+mod route;
 mod signing;
+mod tls;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 #[cfg(test)]
 pub(crate) use answer::verdict_of;
-use connections::{Connections, SendError};
+use connections::{Connections, Request};
+use connector::Connector;
 pub use format::Format;
-use futures::{FutureExt, TryFutureExt, future::BoxFuture};
-use reqwest::{
-    Client, RequestBuilder, Url,
+use futures::{FutureExt, future::BoxFuture};
+use hyper::{
+    Method, Uri,
     header::{HeaderMap, HeaderName, HeaderValue},
 };
+use route::Route;
 use signing::Signer;
+use url::Url;
 
 use crate::{
     consumer::{Call, Handler},
@@ -60,9 +67,9 @@ impl SinkOptions {
 
 pub struct HttpSink {
     connections: Connections,
-    url: Url,
-    timeout: Duration,
+    target: Uri,
     encoder: format::Encoder,
+    /// The headers that are the same in every request.
     headers: HeaderMap,
     credentials: Vec<String>,
     signer: Option<Signer>,
@@ -70,54 +77,52 @@ pub struct HttpSink {
 
 impl HttpSink {
     pub fn new(options: &SinkOptions) -> Result<Self, Invalid> {
-        let url = parse_url(&options.url)?;
-        let headers = options.headers.iter().map(|(name, value)| parse_header(name, value));
+        let route = Route::new(&parse_url(&options.url)?)?;
+        let (target, mut headers) = (route.request_target(), route.default_headers());
+        let own = options.headers.iter().map(|(name, value)| parse_header(name, value));
+        headers.extend(own.collect::<Result<HeaderMap, _>>()?);
         let SinkOptions { format, envelope, batch, .. } = *options;
         Ok(Self {
-            connections: Connections::new(options)?,
-            url,
-            timeout: options.timeout,
+            connections: Connections::new(Connector::new(route, options)?, options.timeout),
+            target,
             encoder: format::Encoder { format, envelope, batch },
-            headers: headers.collect::<Result<_, _>>()?,
+            headers,
             credentials: answer::secret_parts(&options.credentials),
             signer: options.signing_keys.as_deref().map(Signer::new).transpose()?,
         })
     }
 
-    /// Fails if an event cannot be encoded.
-    async fn send(&self, call: Call<'_>) -> Result<Verdict, Failure> {
-        let started = Instant::now();
-        let request = self.request(&self.connections.pooled(started, call.at_most_once), call)?;
-        let answer = match connections::send(request).await {
-            Ok(response) => Ok(response),
-            Err(SendError::ReusedConnectionClosed(closed)) if !call.at_most_once => {
-                // The request is built again, so that calls that need no resend pay for no copy.
-                let request = self.request(self.connections.unpooled(), call)?;
-                let resent = request.timeout(self.timeout.saturating_sub(started.elapsed())).send();
-                // The first request may have arrived, and may be why the sink is now down. So the
-                // call must not count as one that was never sent.
-                resent.await.map_err(|error| if error.is_connect() { closed } else { error })
-            }
-            Err(SendError::ReusedConnectionClosed(error) | SendError::Other(error)) => Err(error),
+    async fn send(&self, call: Call<'_>) -> Verdict {
+        let request = match self.request(call) {
+            Ok(request) => request,
+            Err(error) => return Verdict::Reject(Failure::from_error("UndecodableEvent", &error)),
         };
-        Ok(answer::judge(answer, &self.credentials).await)
+        let answer = self.connections.send(request, call.at_most_once, || self.request(call).ok());
+        answer::judge(answer.await, &self.credentials)
     }
 
-    fn request(&self, client: &Client, call: Call<'_>) -> Result<RequestBuilder, Failure> {
-        let encoded = self.encoder.encode(call);
-        let (mut headers, body) =
-            encoded.map_err(|error| Failure::from_error("UndecodableEvent", &error))?;
-        headers.extend(self.headers.clone());
+    fn request(&self, call: Call<'_>) -> serde_json::Result<Request> {
+        /// Room for an event's attributes, a signature and the length, so that the map need not grow.
+        const CALL_HEADERS: usize = 12;
+        let mut headers = HeaderMap::with_capacity(self.headers.len() + CALL_HEADERS);
+        for (name, value) in &self.headers {
+            headers.append(name, value.clone());
+        }
+        let body = self.encoder.encode(call, &mut headers)?;
         if let Some(signer) = &self.signer {
             signer.sign(call, jiff::Timestamp::now().as_second(), &body, &mut headers);
         }
-        Ok(client.post(self.url.clone()).headers(headers).body(body))
+        let mut request = Request::new(body.into());
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.target.clone();
+        *request.headers_mut() = headers;
+        Ok(request)
     }
 }
 
 impl Handler for HttpSink {
     fn call<'a>(&'a self, call: Call<'a>) -> BoxFuture<'a, Verdict> {
-        self.send(call).unwrap_or_else(Verdict::Reject).boxed()
+        self.send(call).boxed()
     }
 
     fn takes_batches(&self) -> bool {

@@ -2,11 +2,17 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hmac::{Hmac, KeyInit, Mac};
-use reqwest::header::HeaderMap;
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use sha2::{Digest, Sha256};
 
 use super::format::encoded;
 use crate::{consumer::Call, model::Invalid};
+
+const WEBHOOK_ID: HeaderName = HeaderName::from_static("webhook-id");
+const WEBHOOK_TIMESTAMP: HeaderName = HeaderName::from_static("webhook-timestamp");
+const WEBHOOK_SIGNATURE: HeaderName = HeaderName::from_static("webhook-signature");
+/// A space, `v1,` and 32 bytes in base64.
+const SIGNATURE_LENGTH: usize = 48;
 
 pub(super) struct Signer(Vec<Hmac<Sha256>>);
 
@@ -33,14 +39,16 @@ impl Signer {
                 encoded(&format!("batch-{}", hex::encode(&hash.finalize()[..16])))
             }
         };
-        let signatures = self.0.iter().map(|mac| {
-            let mac = mac.clone().chain_update(&id).chain_update(format!(".{timestamp}."));
-            format!("v1,{}", BASE64_STANDARD.encode(mac.chain_update(body).finalize().into_bytes()))
-        });
-        if let Ok(signatures) = signatures.collect::<Vec<_>>().join(" ").try_into() {
-            headers.insert("webhook-signature", signatures);
+        let timestamp = HeaderValue::from(timestamp);
+        let mut signatures = String::with_capacity(self.0.len() * SIGNATURE_LENGTH);
+        for mac in &self.0 {
+            let signed = [id.as_bytes(), b".", timestamp.as_bytes(), b".", body];
+            let digest = signed.into_iter().fold(mac.clone(), Mac::chain_update).finalize();
+            signatures.push_str(if signatures.is_empty() { "v1," } else { " v1," });
+            BASE64_STANDARD.encode_string(digest.into_bytes(), &mut signatures);
         }
-        headers.insert("webhook-timestamp", timestamp.into());
-        headers.insert("webhook-id", id);
+        headers.insert(WEBHOOK_SIGNATURE, signatures.try_into().expect("base64 is visible ASCII"));
+        headers.insert(WEBHOOK_TIMESTAMP, timestamp);
+        headers.insert(WEBHOOK_ID, id);
     }
 }

@@ -18,6 +18,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bson::{DateTime, doc};
+use parking_lot::Mutex;
 use pulse::{
     Event, NewEvent,
     consumer::{Call, Handler},
@@ -25,11 +26,18 @@ use pulse::{
     sink::{HttpSink, SinkOptions},
 };
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+    process::{Child, ChildStdout, Command},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::support::*;
 
-async fn verdict(url: &str, n: u16) -> Verdict {
+/// Calls the sink once, with the data `{"n": n}`.
+pub async fn call(sink: &HttpSink, n: u16, at_most_once: bool) -> Verdict {
     let event = Event {
         id: "e".into(),
         topic: TOPIC.into(),
@@ -39,15 +47,20 @@ async fn verdict(url: &str, n: u16) -> Verdict {
         created_at: DateTime::now(),
         expires_at: None,
     };
+    let events = &[Arc::new(event)];
+    sink.call(Call { consumer_group: GROUP, attempt: 1, at_most_once, events }).await
+}
+
+async fn verdict(url: &str, n: u16) -> Verdict {
     let timeout = Duration::from_secs(if n == HANG { 1 } else { 60 });
     let sink = HttpSink::new(&SinkOptions { timeout, ..SinkOptions::new(url) }).unwrap();
-    let events = &[Arc::new(event)];
-    sink.call(Call { consumer_group: GROUP, attempt: 1, at_most_once: false, events }).await
+    call(&sink, n, false).await
 }
 
 const HANG: u16 = 1;
 const RESET: u16 = 2;
 const ENDLESS: u16 = 3;
+const STALLED_BODY: u16 = 4;
 
 async fn answer_as_told(request: Request) -> Response {
     match request.n() as u16 {
@@ -56,6 +69,8 @@ async fn answer_as_told(request: Request) -> Response {
         ENDLESS => {
             Body::from_stream(futures::stream::repeat(Ok::<_, Infallible>("more"))).into_response()
         }
+        STALLED_BODY => Body::from_stream(futures::stream::pending::<Result<&str, Infallible>>())
+            .into_response(),
         status => {
             let headers = [("retry-after", "7"), ("location", "/elsewhere")];
             (StatusCode::from_u16(status).unwrap(), headers, "because").into_response()
@@ -67,7 +82,7 @@ async fn answer_as_told(request: Request) -> Response {
 async fn each_answer_has_its_outcome() {
     let sink = Sink::start(answer_as_told).await;
     let url = sink.url();
-    for n in [200, 202, 204, ENDLESS] {
+    for n in [200, 202, 204, ENDLESS, STALLED_BODY] {
         assert_eq!(verdict(&url, n).await, Verdict::Success, "{n}");
     }
     for n in [400, 413, 415, 422] {
@@ -83,7 +98,7 @@ async fn each_answer_has_its_outcome() {
             (Some(Duration::from_secs(7)), [429, 502, 503, 504].contains(&n))
         );
     }
-    assert_eq!(sink.requests().len(), 18, "a redirect was followed");
+    assert_eq!(sink.requests().len(), 19, "a redirect was followed");
     for (n, name) in [(HANG, "Timeout"), (RESET, "BrokenConnection")] {
         let found = verdict(&url, n).await;
         assert!(
@@ -99,6 +114,33 @@ async fn each_answer_has_its_outcome() {
         failure.message.contains("refused") && !failure.message.contains("hunter2"),
         "{failure}"
     );
+}
+
+#[tokio::test]
+async fn a_host_that_never_finishes_connecting_was_sent_nothing() {
+    // The kernel accepts the connection, and nothing answers the TLS handshake.
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let found = verdict(&format!("https://{}/", silent.local_addr().unwrap()), HANG).await;
+    assert!(
+        matches!(&found, Verdict::NotSent(it) if it.message.contains("timed out")),
+        "{found:?}"
+    );
+}
+
+#[tokio::test]
+async fn configured_headers_replace_those_that_come_from_the_url() {
+    let sink = Sink::accepting().await;
+    let mut options = SinkOptions::new(format!("http://us%40er:p%3Ass@{}/", sink.address));
+    call(&HttpSink::new(&options).unwrap(), 0, false).await;
+    let own = [("Host", "billing.example"), ("Authorization", "Bearer b")];
+    options.headers = own.map(|(name, value)| (name.into(), value.into())).into();
+    call(&HttpSink::new(&options).unwrap(), 0, false).await;
+
+    let requests = sink.requests();
+    let sent =
+        |name| -> Vec<_> { requests.iter().flat_map(|it| it.headers.get_all(name)).collect() };
+    assert_eq!(sent("host"), [&sink.address.to_string(), "billing.example"]);
+    assert_eq!(sent("authorization"), ["Basic dXNAZXI6cDpzcw==", "Bearer b"]);
 }
 
 #[tokio::test]
@@ -247,22 +289,107 @@ async fn the_envelope_is_taken_off_in_cloudevents_too() {
     }
 }
 
+/// Reaches this machine, but is no loopback address, so calls to it follow the proxy variables.
+const PROXIED_HOST: &str = "0.0.0.0";
+const PROXY_AUTHORIZATION: &str = "proxy-authorization: basic YWdlbnQ6cEBzcw==";
+
+/// An HTTP proxy in front of one port on loopback.
+struct HttpProxy {
+    url: String,
+    /// The head of each connection's first request.
+    heads: Arc<Mutex<Vec<String>>>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl HttpProxy {
+    async fn before(port: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://agent:p%40ss@{}", listener.local_addr().unwrap());
+        let heads = Arc::<Mutex<Vec<String>>>::default();
+        let seen = heads.clone();
+        let server = tokio::spawn(async move {
+            loop {
+                let mut client = BufReader::new(listener.accept().await.unwrap().0);
+                let mut head = String::new();
+                while client.read_line(&mut head).await.unwrap() > "\r\n".len() {}
+                seen.lock().push(head.clone());
+                let mut sink = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+                if head.starts_with("CONNECT ") {
+                    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+                } else {
+                    sink.write_all(head.as_bytes()).await.unwrap();
+                }
+                tokio::spawn(async move { copy_bidirectional(&mut client, &mut sink).await });
+            }
+        });
+        Self { url, heads, _server: AbortOnDropHandle::new(server) }
+    }
+
+    fn assert_got(&self, request_line: &str) {
+        let head = self.heads.lock().first().expect("the proxy got a request").clone();
+        assert_eq!(head.lines().next(), Some(request_line));
+        assert!(head.lines().any(|line| line.eq_ignore_ascii_case(PROXY_AUTHORIZATION)), "{head}");
+    }
+}
+
+/// Leaves the command with no proxy variables but these.
+fn set_proxy_variables(command: &mut Command, variables: &[(&str, &str)]) {
+    for name in ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"] {
+        command.env_remove(name).env_remove(name.to_lowercase());
+    }
+    command.envs(variables.iter().copied());
+}
+
 #[tokio::test]
-async fn a_proxy_in_the_environment_gets_no_call_to_loopback() {
-    let (db, sink, proxy) = (TestDb::new().await, Sink::accepting().await, Sink::accepting().await);
-    let manifest = db.manifest(json!({"sink": {"url": sink.url()}}));
-    let _worker = WorkerProcess::start(&[manifest], &[("mongodb/uri", &db.uri)], |command| {
-        command.env_remove("NO_PROXY").env_remove("no_proxy");
-        command.env("HTTP_PROXY", format!("http://{}", proxy.address));
+async fn a_proxy_gets_plain_calls_except_those_to_loopback_and_exempt_hosts() {
+    for (host, variable, exempt, proxied) in [
+        (PROXIED_HOST, "HTTP_PROXY", "", true),
+        (PROXIED_HOST, "ALL_PROXY", "other.example", true),
+        (PROXIED_HOST, "HTTPS_PROXY", "", false),
+        (PROXIED_HOST, "HTTP_PROXY", PROXIED_HOST, false),
+        ("127.0.0.1", "HTTP_PROXY", "", false),
+    ] {
+        let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+        let proxy = HttpProxy::before(sink.address.port()).await;
+        let url = format!("http://{host}:{}/events?a=b", sink.address.port());
+        let manifest = db.manifest(json!({"sink": {"url": url}}));
+        let _worker = WorkerProcess::start(&[manifest], &[("mongodb/uri", &db.uri)], |command| {
+            set_proxy_variables(command, &[(variable, &proxy.url), ("NO_PROXY", exempt)])
+        });
+        db.publish(0..1).await;
+        let request = sink.wait_requests(1).await.remove(0);
+        if proxied {
+            proxy.assert_got(&format!("POST {url} HTTP/1.1"));
+        } else {
+            assert!(proxy.heads.lock().is_empty(), "{host} {variable} {exempt}");
+            assert!(!request.headers.contains_key("proxy-authorization"));
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_https_call_goes_through_a_tunnel_of_the_proxy() {
+    let (db, mut sink) = (TestDb::new().await, OfficialSink::start().await);
+    let proxy = HttpProxy::before(sink.port).await;
+    let _worker = sink.worker(&db, PROXIED_HOST, json!({}), |command| {
+        set_proxy_variables(command, &[("HTTPS_PROXY", &proxy.url)])
     });
-    db.publish(0..1).await;
-    db.wait_status("v2-success", 1).await;
-    assert_eq!((sink.requests().len(), proxy.requests().len()), (1, 0));
+    db.publish(7..8).await;
+    assert_eq!(sink.next_line().await[0]["data"], json!({"n": 7}));
+    proxy.assert_got(&format!("CONNECT {PROXIED_HOST}:{} HTTP/1.1", sink.port));
+}
+
+#[tokio::test]
+async fn a_sink_whose_certificate_the_system_does_not_trust_is_sent_nothing() {
+    let sink = OfficialSink::start().await;
+    let found = verdict(&format!("https://127.0.0.1:{}/", sink.port), 200).await;
+    let untrusted = matches!(&found, Verdict::NotSent(it) if it.message.contains("UnknownIssuer"));
+    assert!(untrusted, "{found:?}");
 }
 
 fn make_certificates(dir: &Path) {
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-    let signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";
+    let signed = "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,IP:0.0.0.0";
     for (name, more) in
         [("ca", "-addext keyUsage=keyCertSign"), ("server", signed), ("client", signed)]
     {
@@ -273,49 +400,78 @@ fn make_certificates(dir: &Path) {
     }
 }
 
+const SIGNING_KEYS: [&str; 2] =
+    ["whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "whsec_c2Vjb25kIGtleSBmb3IgYSByb3RhdGlvbg=="];
+
+/// A Python server that requires mutual TLS and signatures, and prints the events of each call.
+struct OfficialSink {
+    port: u16,
+    lines: Lines<BufReader<ChildStdout>>,
+    certificates: TempDir,
+    _server: Child,
+}
+
+impl OfficialSink {
+    async fn start() -> Self {
+        let certificates = TempDir::new().unwrap();
+        make_certificates(certificates.path());
+        let mut server = Command::new("python")
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mongodb/official_sink.py"))
+            .args(["server.crt", "server.key", "ca.crt"])
+            .args(SIGNING_KEYS)
+            .current_dir(&certificates)
+            .stdout(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap();
+        let lines = BufReader::new(server.stdout.take().unwrap()).lines();
+        let mut sink = Self { port: 0, lines, certificates, _server: server };
+        sink.port = serde_json::from_value(sink.next_line().await).unwrap();
+        sink
+    }
+
+    async fn next_line(&mut self) -> Value {
+        let line = tokio::time::timeout(Duration::from_secs(120), self.lines.next_line()).await;
+        serde_json::from_str(&line.unwrap().unwrap().unwrap()).unwrap()
+    }
+
+    /// A worker that calls this sink at `host`.
+    fn worker(
+        &self,
+        db: &TestDb,
+        host: &str,
+        mut spec: Value,
+        adjust: impl FnOnce(&mut Command),
+    ) -> WorkerProcess {
+        let pem = |name| fs::read_to_string(self.certificates.path().join(name)).unwrap();
+        let secrets = [
+            ("mongodb/uri", db.uri.as_str()),
+            ("signing/keys", &SIGNING_KEYS.join("\n")),
+            ("tls/ca.crt", &pem("ca.crt")),
+            ("tls/tls.crt", &pem("client.crt")),
+            ("tls/tls.key", &pem("client.key")),
+        ];
+        spec["sink"] = json!({
+            "url": format!("https://{host}:{}/", self.port),
+            "tlsSecretRef": {"name": "tls"}, "signingSecretRef": {"name": "signing", "key": "keys"},
+        });
+        WorkerProcess::start(&[db.manifest(spec)], &secrets, adjust)
+    }
+}
+
 #[tokio::test]
 async fn the_official_libraries_read_our_signed_requests_over_mutual_tls() {
-    let keys =
-        ["whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw", "whsec_c2Vjb25kIGtleSBmb3IgYSByb3RhdGlvbg=="];
-    let (db, dir) = (TestDb::new().await, tempfile::tempdir().unwrap());
-    make_certificates(dir.path());
-    let mut server = tokio::process::Command::new("python")
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mongodb/official_sink.py"))
-        .args(["server.crt", "server.key", "ca.crt"])
-        .args(keys)
-        .current_dir(&dir)
-        .stdout(Stdio::piped())
-        .kill_on_drop(true)
-        .spawn()
-        .unwrap();
-    let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
-    let mut next_line = async || {
-        let line = tokio::time::timeout(Duration::from_secs(120), lines.next_line()).await;
-        serde_json::from_str::<Value>(&line.unwrap().unwrap().unwrap()).unwrap()
-    };
-    let url = format!("https://127.0.0.1:{}/", next_line().await);
-
+    let (db, mut sink) = (TestDb::new().await, OfficialSink::start().await);
     let awkward = "a \"b\" 100% é\r\nX: y";
     let event = NewEvent::new(TOPIC, &json!({"text": awkward})).unwrap().id(awkward);
     let event = event.header("Trace-Id", awkward).header("id", "not the id").header("tenant", "t");
     let second = NewEvent::new(TOPIC, &json!({})).unwrap();
     db.publisher().await.publish_many([event, second]).await.unwrap();
 
-    let pem = |name| fs::read_to_string(dir.path().join(name)).unwrap();
-    let (ca, certificate, key, keys) =
-        (pem("ca.crt"), pem("client.crt"), pem("client.key"), keys.join("\n"));
-    let secrets = [
-        ("mongodb/uri", db.uri.as_str()),
-        ("signing/keys", &keys),
-        ("tls/ca.crt", &ca),
-        ("tls/tls.crt", &certificate),
-        ("tls/tls.key", &key),
-    ];
-    let sink = json!({"url": url, "tlsSecretRef": {"name": "tls"}, "signingSecretRef": {"name": "signing", "key": "keys"}});
-    let batch = json!({"sink": sink, "consumerGroup": "batches", "batchSize": 5});
-    for (spec, count) in [(batch, 2), (json!({"sink": sink, "ordered": true}), 1)] {
-        let _worker = WorkerProcess::start(&[db.manifest(spec)], &secrets, |_| {});
-        let events = next_line().await;
+    let batch = json!({"consumerGroup": "batches", "batchSize": 5});
+    for (spec, count) in [(batch, 2), (json!({"ordered": true}), 1)] {
+        let _worker = sink.worker(&db, "127.0.0.1", spec, |_| {});
+        let events = sink.next_line().await;
         assert_eq!(events.as_array().unwrap().len(), count);
         let event = &events[0];
         let read =

@@ -7,14 +7,18 @@ use bson::doc;
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use pulse::{
+    model::Verdict,
+    sink::{HttpSink, SinkOptions},
+};
 use serde_json::json;
 use tokio::{
-    io::copy_bidirectional,
+    io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional},
     net::{TcpListener, TcpStream},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use crate::support::*;
+use crate::{http_sink::call, support::*};
 
 /// What a [`ScriptedSink`] does with a request.
 #[derive(Clone, Copy)]
@@ -142,6 +146,51 @@ async fn at_most_once_does_not_reuse_a_connection_that_has_been_idle() {
     db.publish(1..2).await;
     db.wait_status("v2-success", 2).await;
     assert_eq!(sink.connections(), [0, 1]);
+}
+
+async fn listener_and_its_sink() -> (TcpListener, HttpSink) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let options = SinkOptions::new(format!("http://{}/", listener.local_addr().unwrap()));
+    (listener, HttpSink::new(&options).unwrap())
+}
+
+/// Makes a call that must succeed on a new connection. Returns the server's end of that connection.
+async fn call_on_new_connection(
+    listener: &TcpListener,
+    sink: &HttpSink,
+    at_most_once: bool,
+) -> TcpStream {
+    let answer = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        // The request ends with its JSON body.
+        while stream.read_u8().await.unwrap() != b'}' {}
+        stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").await.unwrap();
+        stream
+    };
+    let succeed = async { assert_eq!(call(sink, 0, at_most_once).await, Verdict::Success) };
+    tokio::join!(answer, succeed).0
+}
+
+async fn wait_until_closed(mut stream: TcpStream) {
+    let read = tokio::time::timeout(PATIENCE, stream.read(&mut [0])).await;
+    assert_eq!(read.expect("the connection stayed open").unwrap(), 0);
+}
+
+#[tokio::test]
+async fn at_most_once_passes_over_a_connection_that_the_sink_has_closed() {
+    let (listener, sink) = listener_and_its_sink().await;
+    let mut first = call_on_new_connection(&listener, &sink, true).await;
+    first.shutdown().await.unwrap();
+    wait_until_closed(first).await;
+    call_on_new_connection(&listener, &sink, true).await;
+}
+
+#[tokio::test]
+async fn idle_connections_are_closed_without_a_further_call() {
+    let (listener, sink) = listener_and_its_sink().await;
+    for _ in 0..2 {
+        wait_until_closed(call_on_new_connection(&listener, &sink, false).await).await;
+    }
 }
 
 #[tokio::test]
