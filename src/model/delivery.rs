@@ -92,6 +92,95 @@ impl OpenDelivery {
     }
 }
 
+/// A delivery that is about to be inserted.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct NewDelivery {
+    /// The position of its last event, whose id names the delivery within its group.
+    pub last: Position,
+    /// Its other events, in order.
+    pub earlier: Vec<Position>,
+    pub shape: Shape,
+    pub stage: Stage,
+    /// When it is due, or else when its call began.
+    pub at: DateTime,
+    /// Stored only while it is claimed.
+    pub head_key: Option<HeadKey>,
+    pub event_created_at: DateTime,
+    /// When the last of its events expires, if that is known and happens at all.
+    pub events_expire_at: Option<DateTime>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Single,
+    /// Its events are given to the handler together.
+    Batch,
+    /// Its events have each succeeded in a call of their own, and share one document.
+    SuccessList,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Pending,
+    /// Its first attempt has begun.
+    Claimed,
+    /// Its first attempt succeeded at this time.
+    Succeeded(DateTime),
+}
+
+impl NewDelivery {
+    /// A pending delivery of one event.
+    pub fn single(event: Position, event_created_at: DateTime, due: DateTime) -> Self {
+        Self {
+            last: event,
+            earlier: Vec::new(),
+            shape: Shape::Single,
+            stage: Stage::Pending,
+            at: due,
+            head_key: None,
+            event_created_at,
+            events_expire_at: None,
+        }
+    }
+
+    pub fn id(&self) -> &EventId {
+        &self.last.event_id
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = &Position> {
+        self.earlier.iter().chain([&self.last])
+    }
+
+    /// Adds the one event of a later delivery, which is at the same stage.
+    pub fn append(&mut self, later: Self) {
+        self.earlier.push(std::mem::replace(&mut self.last, later.last));
+        self.at = self.at.min(later.at);
+        self.event_created_at = later.event_created_at;
+        self.events_expire_at =
+            self.events_expire_at.zip(later.events_expire_at).map(|(own, other)| own.max(other));
+        if let (Stage::Succeeded(own), Stage::Succeeded(other)) = (&mut self.stage, later.stage) {
+            *own = other.max(*own);
+        }
+    }
+
+    /// `None` if no event is left.
+    pub fn keeping(mut self, keep: impl Fn(&Position) -> bool) -> Option<Self> {
+        self.earlier.retain(&keep);
+        if !keep(&self.last) {
+            self.last = self.earlier.pop()?;
+        }
+        Some(self)
+    }
+
+    /// As a worker would read it before its first claim.
+    pub fn untried(&self) -> OpenDelivery {
+        let ids = || self.events().map(|event| event.event_id.clone()).collect();
+        let members = (self.shape != Shape::Single).then(ids);
+        let untried = OpenDelivery::new(self.last.clone(), members, self.at);
+        OpenDelivery { head_key: self.head_key.clone(), ..untried }
+    }
+}
+
 /// How a claim ends.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Outcome {

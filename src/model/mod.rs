@@ -18,7 +18,9 @@ mod trouble;
 mod verdict;
 mod version;
 
-pub(crate) use delivery::{Among, Blame, Failing, LOOK_AHEAD, OpenDelivery, Outcome, Selection};
+pub(crate) use delivery::{
+    Among, Blame, Failing, LOOK_AHEAD, NewDelivery, OpenDelivery, Outcome, Selection, Shape, Stage,
+};
 pub(crate) use event::check_headers;
 pub use event::{
     DEFAULT_EVENT_RETENTION, Envelope, Event, Headers, MAX_EVENT_BYTES, NewEvent, is_near_expiry,

@@ -15,6 +15,16 @@ pub enum Ordering {
     ByKey(OrderingKey),
 }
 
+impl Ordering {
+    /// The queue that a stored event belongs to.
+    pub(crate) fn key_of(&self, id: &EventId, event: &RawDocument) -> HeadKey {
+        match self {
+            Self::Total => HeadKey::total(),
+            Self::ByKey(key) => key.read(event).unwrap_or_else(|| HeadKey::alone(id)),
+        }
+    }
+}
+
 /// Where an event's key is: `headers.NAME` or `data.PATH`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

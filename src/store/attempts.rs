@@ -6,6 +6,7 @@ use serde::{Serialize, Serializer};
 use super::{
     DeliveryStatus::{Pending, Processing},
     query::{count_in, event_id, field, number, text},
+    success_lists::SUCCESS_LIST,
 };
 use crate::model::{EventId, json::Plain};
 
@@ -144,6 +145,7 @@ impl AttemptRecord {
         let delivery = doc! {
             "id": "$_id", "eventId": "$eventId", "consumerGroup": "$consumerGroup",
             "topic": "$topic", "expiresAt": "$expiresAt", "status": "$status",
+            SUCCESS_LIST: format!("${SUCCESS_LIST}"),
             "events": {"$cond": [{"$isArray": "$eventIds"}, events_held(), "$$REMOVE"]},
         };
         let entry = doc! {"$cond": [{"$eq": [{"$type": "$entry"}, "object"]}, "$entry", {}]};
@@ -194,6 +196,11 @@ impl AttemptRecord {
             expired_event_count: Some(count_in(entry, "expiredEventCount")).filter(|it| *it > 0),
         })
     }
+}
+
+/// Whether this result of [`AttemptRecord::stages`] stands for all the events of a success list.
+pub(super) fn is_list(entry: &RawDocument) -> bool {
+    entry.get_document("delivery").is_ok_and(|delivery| field(delivery, SUCCESS_LIST).is_some())
 }
 
 /// `None` also while the expiry is held back.

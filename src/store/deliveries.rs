@@ -1,22 +1,17 @@
-//! The delivery document, and how discovery writes it.
+//! The delivery document, and the search for events that have none.
 
 use std::collections::{HashMap, HashSet};
 
-use bson::{
-    Bson, DateTime, Document, RawArrayBuf, RawDocument, RawDocumentBuf, Timestamp, doc, raw::cstr,
-    rawdoc,
-};
+use bson::{Bson, Document, RawDocument, Timestamp, doc};
 
 use super::{
-    LeaderSession, Lock, Result, Store, StoredEvent,
-    error::DUPLICATE_KEY,
-    indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT},
+    Result, Store,
+    indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     query::{PositionFields, any_of, by_key, collect, field, merged, number},
-    subscriptions::CURSOR,
+    success_lists::SUCCESS_LIST,
+    take_over::real_deliveries,
 };
-use crate::model::{
-    Blame, EventId, Failing, LockToken, OpenDelivery, Position, SubscriptionKey, new_uuid,
-};
+use crate::model::{Blame, EventId, Failing, OpenDelivery, Position, SubscriptionKey};
 
 pub(super) const DELIVERY_POSITION: PositionFields = PositionFields("eventSequence", "eventId");
 
@@ -85,97 +80,19 @@ impl OpenDelivery {
     }
 }
 
-/// A delivery about to be inserted.
-pub(crate) struct NewDelivery {
-    pub delivery: OpenDelivery,
-    pub event_created_at: DateTime,
-    /// Inserted already claimed, which saves a write.
-    pub claimed: bool,
-}
-
-impl NewDelivery {
-    /// A pending delivery of one event, or a batch of these. `None` if there are none.
-    pub fn of(events: &[StoredEvent], batch: bool, due: DateTime) -> Option<Self> {
-        let last = events.last()?;
-        let ids = || events.iter().map(|event| event.position.event_id.clone()).collect();
-        let delivery = OpenDelivery::new(last.position.clone(), batch.then(ids), due);
-        Some(Self { delivery, event_created_at: last.created_at, claimed: false })
-    }
-
-    fn encode(&self, key: &SubscriptionKey, lock: &Lock) -> RawDocumentBuf {
-        let Self { delivery, event_created_at, claimed } = self;
-        let status = if *claimed { DeliveryStatus::Processing } else { DeliveryStatus::Pending };
-        let mut document = rawdoc! {
-            "_id": new_uuid(),
-            "eventId": delivery.id().as_str(),
-            "consumerGroup": key.consumer_group.as_str(),
-            "topic": key.topic.as_str(),
-            "eventCreatedAt": *event_created_at,
-            "status": status.as_str(),
-            "attempt": i32::from(*claimed),
-            "attempts": [],
-            "createdAt": lock.at,
-            "updatedAt": lock.at,
-            "attemptId": new_uuid(),
-            "attemptCreatedAt": lock.at,
-            "nextAttemptAt": delivery.next_attempt_at,
-        };
-        if !delivery.position.is_start() {
-            document.append(cstr!("eventSequence"), delivery.position.sequence);
-        }
-        match &delivery.members {
-            Some(ids) => {
-                let ids: RawArrayBuf = ids.iter().map(EventId::as_str).collect();
-                document.append(cstr!("eventIds"), ids);
-            }
-            None => document.append(cstr!("executionVersion"), 2),
-        }
-        if *claimed {
-            lock.fields().for_each(|(name, value)| document.append(name, value));
-        }
-        document
-    }
-}
-
-/// Makes an insert depend on the discovery lease, in one transaction with the cursor's move.
-pub(crate) struct Fence<'a> {
-    pub token: &'a LockToken,
-    pub cursor: &'a Position,
-    pub session: &'a mut LeaderSession,
-}
-
 impl Store {
-    /// Inserts deliveries, passing over events that already have one. True if all were new.
-    pub(crate) async fn insert_deliveries(
-        &self,
-        key: &SubscriptionKey,
-        deliveries: &[NewDelivery],
-        lock: &Lock,
-    ) -> Result<bool> {
-        let documents: Vec<_> = deliveries.iter().map(|it| it.encode(key, lock)).collect();
-        let Err(error) = self.deliveries.insert_many(documents, false).await else {
-            return Ok(true);
-        };
-        match error.refused_documents() {
-            Some(refused) if refused.iter().all(|it| it.code == DUPLICATE_KEY) => Ok(false),
-            _ => Err(error),
-        }
-    }
-
-    /// Inserts all of the deliveries and moves the cursor, or, if the lease is lost, does nothing
-    /// and returns false. An event that already has a delivery fails it.
-    pub(crate) async fn insert_deliveries_fenced(
-        &self,
-        key: &SubscriptionKey,
-        deliveries: &[NewDelivery],
-        lock: &Lock,
-        fence: Fence<'_>,
-    ) -> Result<bool> {
-        let documents: Vec<_> = deliveries.iter().map(|it| it.encode(key, lock)).collect();
-        // The fresh token makes this a real write, which conflicts with any change of leader.
-        let moved = doc! {"updatedAt": lock.at, "lastInsertToken": &lock.token};
-        let update = doc! {"$set": merged(CURSOR.write(fence.cursor), moved)};
-        self.insert_while_leading((key, fence.token), fence.session, update, documents).await
+    /// The position of the newest event that has a delivery. Uses the status index.
+    pub(crate) async fn newest_delivery(&self, key: &SubscriptionKey) -> Result<Option<Position>> {
+        let any =
+            merged(doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}}, real_deliveries());
+        let find = self
+            .deliveries
+            .find(merged(by_key(key), any))
+            .hint(DELIVERIES_BY_STATUS.hint())
+            .sort(doc! {"eventSequence": -1, "eventId": -1})
+            .projection(DELIVERY_POSITION.ascending())
+            .limit(1);
+        Ok(collect(find.await?, |it| DELIVERY_POSITION.read(it)).await?.pop())
     }
 
     /// Which of these events, given in order, have no delivery of their own and are in no batch.
@@ -211,29 +128,52 @@ impl Store {
         let Some(first) = events.iter().find(|it| missing.contains(&it.event_id)) else {
             return Ok(missing);
         };
-        // A batch is filed under its last event, so it lies at or after each of its members.
+        // A batch or a list is filed under its last event, so it lies at or after each of its members.
         // One that is presumed done holds the events of a single second.
-        let last_second = events.last().unwrap_or(first).sequence.time;
-        let last = Timestamp { time: last_second, increment: u32::MAX };
+        let last = events.last().unwrap_or(first).sequence;
         let later = doc! {
             "eventIds": {"$exists": true}, "eventSequence": {"$gte": first.sequence},
-            "$nor": [{"presumedDone": true, "eventSequence": {"$gt": last}}],
+            "$nor": [{
+                "presumedDone": true, "eventSequence": {"$gt": Timestamp { increment: u32::MAX, ..last }},
+            }],
         };
+        let later = merged(by_key(key), later);
+        // Lists do not overlap, so those behind the first one after these events need not be read.
+        if let Some(list) = self.remove_members(later.clone(), last, &mut missing).await? {
+            let batches = doc! {"eventSequence": {"$gte": list}, SUCCESS_LIST: {"$ne": true}};
+            self.remove_members(merged(later, batches), last, &mut missing).await?;
+        }
+        Ok(missing)
+    }
+
+    /// Removes the members of the matching deliveries from `missing`. If it stops early, at a success
+    /// list that ends after `last`, it returns where that list ends.
+    async fn remove_members(
+        &self,
+        filter: Document,
+        last: Timestamp,
+        missing: &mut HashSet<EventId>,
+    ) -> Result<Option<Timestamp>> {
         let mut batches = self
             .deliveries
-            .find(merged(by_key(key), later))
+            .find(filter)
             .hint(BATCHES_BY_SEQUENCE.hint())
             .sort(doc! {"eventSequence": 1})
-            .projection(doc! {"eventIds": 1})
-            .batch_size(64)
+            .projection(doc! {"eventIds": 1, "eventSequence": 1, SUCCESS_LIST: 1})
+            .batch_size(16)
             .await?;
         while !missing.is_empty() && batches.advance().await? {
-            let members = batches.current().get_array("eventIds").into_iter().flatten();
+            let batch = batches.current();
+            let members = batch.get_array("eventIds").into_iter().flatten();
             for id in members.filter_map(|id| id.ok()?.as_str()) {
                 missing.remove(&id.into());
             }
+            let end = batch.get_timestamp("eventSequence")?;
+            if end > last && field(batch, SUCCESS_LIST).is_some() && !missing.is_empty() {
+                return Ok(Some(end));
+            }
         }
-        Ok(missing)
+        Ok(None)
     }
 
     async fn delete_ended(

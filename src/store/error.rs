@@ -86,12 +86,13 @@ impl Error {
         self.code() == Some(DUPLICATE_KEY)
     }
 
-    /// The server's error code, for a command or a single write.
+    /// The server's error code, for a command or the first write that it refused.
     pub(super) fn code(&self) -> Option<i32> {
         let Self::Mongo(error) = self else { return None };
         match &*error.kind {
             ErrorKind::Command(refusal) => Some(refusal.code),
             ErrorKind::Write(WriteFailure::WriteError(refusal)) => Some(refusal.code),
+            ErrorKind::InsertMany(_) => Some(self.refused_documents()?.first()?.code),
             _ => None,
         }
     }

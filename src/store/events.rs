@@ -12,7 +12,10 @@ use super::{
     indexes::{BY_ID, EVENTS_BY_POSITION},
     query::{PositionFields, collect, count_in, event_id, field, merged, text},
 };
-use crate::model::{Event, EventId, HeadKey, OrderingKey, Position, SubscriptionKey, json::Plain};
+use crate::model::{
+    Event, EventId, HeadKey, NewDelivery, Ordering, OrderingKey, Position, SubscriptionKey,
+    json::Plain,
+};
 
 pub(super) const EVENT_POSITION: PositionFields = PositionFields("sequence", "_id");
 
@@ -27,6 +30,8 @@ pub(crate) struct StoredEvent {
     pub size: usize,
     /// Why it cannot be delivered, if so. Without its data unless that was asked for.
     pub event: Result<Event, String>,
+    /// Its ordering key, if that was asked for.
+    pub key: Option<HeadKey>,
 }
 
 impl StoredEvent {
@@ -38,7 +43,16 @@ impl StoredEvent {
         let created_at = document.get_datetime("createdAt").unwrap_or(position.time());
         let event = decode_event(document, position.event_id.clone(), created_at);
         let (size, event) = (document.as_bytes().len(), event.map_err(|error| error.to_string()));
-        Self { position, created_at, size, event }
+        Self { position, created_at, size, event, key: None }
+    }
+
+    /// A pending delivery of this event alone.
+    pub fn delivery(&self, due: DateTime) -> NewDelivery {
+        NewDelivery {
+            head_key: self.key.clone(),
+            events_expire_at: self.event.as_ref().ok().and_then(|event| event.expires_at),
+            ..NewDelivery::single(self.position.clone(), self.created_at, due)
+        }
     }
 }
 
@@ -106,10 +120,19 @@ pub(crate) struct Loaded {
     pub complete: bool,
 }
 
-async fn read_within(mut cursor: Cursor, budget: usize) -> Result<Loaded> {
+/// Asks for events with their data.
+#[derive(Clone, Copy)]
+pub(crate) struct WithData<'a> {
+    /// The read keeps no further event once it has this many bytes.
+    pub budget: usize,
+    pub keys: Option<&'a Ordering>,
+}
+
+async fn read_within(mut cursor: Cursor, budget: usize, keys: Option<&Ordering>) -> Result<Loaded> {
     let (mut events, mut bytes) = (Vec::new(), 0);
     while bytes < budget && cursor.advance().await? {
-        let event = StoredEvent::decode(cursor.current());
+        let mut event = StoredEvent::decode(cursor.current());
+        event.key = keys.map(|it| it.key_of(&event.position.event_id, cursor.current()));
         bytes += event.size;
         events.push(event);
     }
@@ -127,22 +150,22 @@ impl Store {
             .read_concern(ReadConcern::majority())
     }
 
-    /// The next events of a topic, in order. With a budget of bytes they have their data, and the
-    /// page ends once that is used up. Uses the position index.
+    /// The next events of a topic, in order. Uses the position index.
     pub(crate) async fn read_page(
         &self,
         topic: &str,
         after: &Position,
         through: Option<&Position>,
         limit: usize,
-        data_budget: Option<usize>,
+        data: Option<WithData<'_>>,
     ) -> Result<Loaded> {
         let filter = merged(doc! {"topic": topic}, EVENT_POSITION.between(after, through));
         let mut find = self.find_events_in_order(filter, limit);
-        if data_budget.is_none() {
+        if data.is_none() {
             find = find.projection(without_data());
         }
-        read_within(find.await?, data_budget.unwrap_or(READ_BUDGET_BYTES)).await
+        let (budget, keys) = data.map_or((READ_BUDGET_BYTES, None), |it| (it.budget, it.keys));
+        read_within(find.await?, budget, keys).await
     }
 
     /// Positions alone, read from the position index without touching a document.
@@ -171,7 +194,7 @@ impl Store {
     }
 
     /// `None` if there are no more than `skip` events between the two positions.
-    pub(super) async fn position_after_skipping(
+    pub(crate) async fn position_after_skipping(
         &self,
         topic: &str,
         after: &Position,
@@ -215,12 +238,12 @@ impl Store {
         ids: &[&EventId],
         budget: usize,
     ) -> Result<Loaded> {
-        let mut loaded = read_within(self.find_events_by_id(ids).await?, budget).await?;
+        let mut loaded = read_within(self.find_events_by_id(ids).await?, budget, None).await?;
         if loaded.complete && loaded.events.len() < ids.len() {
             let found: HashSet<_> = loaded.events.iter().map(|it| &it.position.event_id).collect();
             let gone: Vec<_> = ids.iter().copied().filter(|id| !found.contains(id)).collect();
             let room = budget - loaded.events.iter().map(|event| event.size).sum::<usize>();
-            let copies = read_within(self.find_copies(key, &gone).await?, room).await?;
+            let copies = read_within(self.find_copies(key, &gone).await?, room, None).await?;
             loaded.events.extend(copies.events);
             loaded.complete = copies.complete;
         }

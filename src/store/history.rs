@@ -5,12 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use bson::{DateTime, Document, doc};
+use bson::{DateTime, Document, RawDocument, doc};
 
 use super::{
     DeliveryStatus::{self, Pending, Processing},
     Result, Store,
-    attempts::{AttemptRecord, AttemptStatus, LockState},
+    attempts::{AttemptRecord, AttemptStatus, LockState, is_list},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     query::{Keys, by_key, collect, merged},
     take_over::real_deliveries,
@@ -130,15 +130,18 @@ impl Store {
             stages.push(doc! {"$match": query.record_filter(now)});
             stages.extend([doc! {"$sort": {"_id": -1}}, doc! {"$limit": limit as i64 + 1}]);
             let cursor = self.deliveries.aggregate(stages).hint(index.hint()).await?;
-            for record in collect(cursor, |it| AttemptRecord::decode(it, now)).await? {
-                newest.insert(record.id.clone(), record);
+            let decode = |it: &RawDocument| Some((AttemptRecord::decode(it, now)?, is_list(it)));
+            for (record, is_list) in collect(cursor, decode).await? {
+                newest.insert(record.id.clone(), (record, is_list));
                 if newest.len() > limit + 1 {
                     newest.pop_first();
                 }
             }
         }
-        let more = newest.len() > limit;
-        let records: Vec<_> = newest.into_values().rev().take(limit).collect();
+        let mut records =
+            self.expand_success_lists(newest.into_values().rev(), query, limit + 1).await?;
+        let more = records.len() > limit;
+        records.truncate(limit);
         let next_cursor = records.last().filter(|_| more).map(|last| last.id.clone());
         Ok(HistoryPage { records, next_cursor, partial })
     }
@@ -231,7 +234,7 @@ impl Store {
         Ok(sources)
     }
 
-    /// The `eventId` of the delivery that holds an event: its own, or a batch's last. Uses the
+    /// The `eventId` of the delivery that holds an event: its own, or the last of a batch or a list. Uses the
     /// unique index, then the status index, since a database of Node's has none for batches.
     pub(crate) async fn delivery_holding(
         &self,
@@ -239,7 +242,10 @@ impl Store {
         id: &EventId,
         position: Option<&Position>,
     ) -> Result<Option<EventId>> {
-        let own = merged(by_key(key), doc! {"eventId": id});
+        // A delivery from before the event is that of an expired event with the same id.
+        let from = position.map_or(Position::start().sequence, |it| it.sequence);
+        let own = doc! {"eventId": id, "eventSequence": {"$not": {"$lt": from}}};
+        let own = merged(by_key(key), own);
         if self.count(&self.deliveries, own, DELIVERIES_BY_EVENT, 1).await? > 0 {
             return Ok(Some(id.clone()));
         }

@@ -1,4 +1,4 @@
-//! The discovery lease, and the cursor and settled mark that it fences.
+//! The discovery lease.
 
 use std::time::Duration;
 
@@ -6,7 +6,6 @@ use bson::{DateTime, Document, doc};
 
 use super::{
     Result, Store, Subscription,
-    query::merged,
     subscriptions::{CURSOR, INHERITED, SETTLED},
     transaction::SESSION_FIELD,
 };
@@ -16,6 +15,23 @@ pub const LEASE_DURATION: Duration = Duration::from_secs(10);
 
 pub(super) fn held_by(token: &LockToken) -> Document {
     doc! {"discoveryLockToken": token}
+}
+
+/// The end of a lease that its holder gave up in good order.
+pub(super) const RELEASED: DateTime = DateTime::from_millis(0);
+/// When the lease that we last took from Node would have ended.
+const NODE_LEASE_END: &str = "nodeLeaseEnd";
+
+impl Subscription {
+    /// Whether the last leader was one of ours, and did not release the lease.
+    pub(crate) fn last_leader_crashed(&self) -> bool {
+        self.lease.ours && self.lease.until != Some(RELEASED)
+    }
+
+    /// Node goes on inserting deliveries until it next renews its lease, and so at most until then.
+    pub(crate) fn node_lease_end(&self) -> Option<DateTime> {
+        self.document.get_datetime(NODE_LEASE_END).ok()
+    }
 }
 
 impl Store {
@@ -53,7 +69,8 @@ impl Store {
             fields.insert("seek", "$$REMOVE");
             // Node has served the subscription since that check, for an unknown time.
             fields.insert(super::expiry::EXPIRY_CHECK, "$$REMOVE");
-            // Node may have moved the cursor since it was read.
+            // Node may have renewed the lease, and moved the cursor, since they were read.
+            fields.insert(NODE_LEASE_END, "$discoveryLockedUntil");
             fields.insert(INHERITED.0, format!("${}", CURSOR.0));
             fields.insert(INHERITED.1, format!("${}", CURSOR.1));
         }
@@ -72,35 +89,32 @@ impl Store {
         self.update_subscription(key, held_by(token), update).await
     }
 
-    /// Expires the lease. Its token stays, which tells the next leader that the mark holds.
+    /// Frees the lease. Its token stays, which tells the next leader that the mark holds.
     pub(crate) async fn release_lease(
         &self,
         key: &SubscriptionKey,
         token: &LockToken,
     ) -> Result<()> {
-        // The driver gives the session's id to other work next, which no successor may end.
-        let update = doc! {
-            "$set": {"discoveryLockedUntil": DateTime::from_millis(0)}, "$unset": {SESSION_FIELD: ""},
-        };
-        self.update_subscription(key, held_by(token), update).await?;
-        Ok(())
+        self.end_lease(key, token, RELEASED).await
     }
 
-    /// Stores the cursor and the mark; false if the lease has gone to another.
-    pub(crate) async fn save_progress(
+    /// Frees the lease as if its holder had crashed, so that the next leader expects unrecorded calls.
+    pub(crate) async fn expire_lease(
         &self,
         key: &SubscriptionKey,
         token: &LockToken,
-        cursor: &Position,
-        settled: &Position,
-    ) -> Result<bool> {
-        let mut fields = merged(CURSOR.write(cursor), doc! {"updatedAt": self.now()});
-        if !settled.is_start() {
-            fields.extend(SETTLED.write(settled));
-        }
-        // A write that seemed to fail can land after a later one.
-        let forward = doc! {CURSOR.0: {"$not": {"$gt": cursor.sequence}}};
-        let guard = merged(held_by(token), forward);
-        Ok(self.update_subscription(key, guard, doc! {"$set": fields}).await?.is_some())
+    ) -> Result<()> {
+        self.end_lease(key, token, self.now()).await
+    }
+
+    async fn end_lease(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+        at: DateTime,
+    ) -> Result<()> {
+        // The driver gives the session's id to other work next, which no successor may end.
+        let update = doc! {"$set": {"discoveryLockedUntil": at}, "$unset": {SESSION_FIELD: ""}};
+        self.update_subscription(key, held_by(token), update).await.map(drop)
     }
 }

@@ -4,13 +4,13 @@
 use bson::{DateTime, Document, doc};
 
 use super::{
-    DeliveryStatus, Lock, NewDelivery, Result, Store, StoredEvent, Subscription,
+    DeliveryStatus, Lock, Result, Store, Subscription,
     deliveries::{by_events, event_id_of},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
     lease::held_by,
     query::{Keys, by_key, collect, merged},
 };
-use crate::model::{EventId, LockToken, OffsetReset, Position, SubscriptionKey};
+use crate::model::{EventId, LockToken, NewDelivery, OffsetReset, Position, SubscriptionKey};
 
 /// Node Pulse up to 4.5.14 makes it. Without it each page sorts all of a topic's such events.
 pub(super) const LEGACY_EVENTS: Keys = Keys(&["topic", "sequence", "createdAt", "_id"]);
@@ -120,17 +120,11 @@ impl Store {
         events: &[LegacyPosition],
         lock: &Lock,
     ) -> Result<()> {
-        let deliveries = events.iter().filter_map(|LegacyPosition { created_at, event_id }| {
+        let deliveries = events.iter().map(|LegacyPosition { created_at, event_id }| {
             let position = Position { event_id: event_id.clone(), ..Position::start() };
-            let event = StoredEvent {
-                position,
-                created_at: *created_at,
-                size: 0,
-                event: Err("not loaded".into()),
-            };
-            NewDelivery::of(&[event], false, lock.at)
+            NewDelivery::single(position, *created_at, lock.at)
         });
-        self.insert_deliveries(key, &deliveries.collect::<Vec<_>>(), lock).await.map(drop)
+        self.insert_deliveries(key, &deliveries.collect::<Vec<_>>(), lock, None).await.map(drop)
     }
 
     /// False if the lease has gone to another.

@@ -19,6 +19,17 @@ use crate::model::{
 /// event while above the settled mark, a sweep would deliver that event again. Cleanup ends this.
 pub(super) const EXPIRY_HELD: DateTime = DateTime::from_millis(253_402_214_400_000);
 
+/// The `expiresAt` of a delivery that ends now.
+pub(super) fn expiry(
+    now: DateTime,
+    retention: Option<Duration>,
+    events_expire_at: Option<DateTime>,
+) -> Option<DateTime> {
+    let expiry = now.saturating_add_duration(retention?);
+    let events_go_first = events_expire_at.is_some_and(|time| time <= expiry);
+    Some(if events_go_first { expiry } else { EXPIRY_HELD })
+}
+
 const OPEN_FIELDS: [&str; 6] =
     ["attemptId", "attemptCreatedAt", "nextAttemptAt", "headKey", "failingSince", "blame"];
 
@@ -51,9 +62,7 @@ impl Completion {
     }
 
     fn expiry(&self, now: DateTime, retention: Option<Duration>) -> Option<DateTime> {
-        let expiry = now.saturating_add_duration(retention?);
-        let events_go_first = self.events_expire_at.is_some_and(|time| time <= expiry);
-        Some(if events_go_first { expiry } else { EXPIRY_HELD })
+        expiry(now, retention, self.events_expire_at)
     }
 
     fn update(&self, now: DateTime, expiry: Option<DateTime>) -> Bson {

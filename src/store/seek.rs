@@ -19,10 +19,11 @@ use super::{
     collection::{Cursor, Find},
     deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
-    lease::held_by,
+    lease::{RELEASED, held_by},
     legacy::LegacyPosition,
     query::{PositionFields, by_key, collect, merged, statement},
     subscriptions::{CURSOR, INHERITED, SETTLED},
+    success_lists::SUCCESS_LIST,
 };
 use crate::model::{EventId, LockToken, MAX_BATCH_SIZE, Position, SubscriptionKey};
 
@@ -185,6 +186,7 @@ impl Store {
                 self.update_subscription(key, guard, Seek { position, ..seek }.record()).await?;
                 return Ok(SeekStep::Deleted(0));
             }
+            self.split_success_list(key, &seek.position).await?;
             // An older check may have counted events that have deliveries by now. Once the cursor is
             // back, it would report the expired ones, and the worker that ends them would too.
             self.check_expiry(&subscription, std::time::Duration::ZERO).await?;
@@ -221,7 +223,7 @@ impl Store {
         let next = LockToken::generate();
         set.extend(doc! {
             "discoveryLockToken": &next, "settledToken": &next,
-            "discoveryLockedUntil": DateTime::from_millis(0), "updatedAt": self.now(),
+            "discoveryLockedUntil": RELEASED, "updatedAt": self.now(),
         });
         if seek.forward {
             set.extend(subscription.note_of_skip(&seek, self.now()));
@@ -379,7 +381,8 @@ impl Store {
         deliveries: i64,
         members: u32,
     ) -> Result<Vec<EventId>> {
-        let all = merged(by_key(key), doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}});
+        let all = doc! {"status": {"$in": DeliveryStatus::ALL.as_slice()}, SUCCESS_LIST: null};
+        let all = merged(by_key(key), all);
         let find = self
             .deliveries
             .find(merged(all, DELIVERY_POSITION.between(after, None)))

@@ -163,7 +163,7 @@ impl Store {
         // An expired lease of ours: if its token is still there, no Node leader has come between.
         document.extend(doc! {
             "createdAt": now, "updatedAt": now, "settledToken": &token,
-            "discoveryLockToken": &token, "discoveryLockedUntil": DateTime::from_millis(0),
+            "discoveryLockToken": &token, "discoveryLockedUntil": super::lease::RELEASED,
         });
         if let Some(start) = start {
             document.extend(merged(SETTLED.write(start), CURSOR.write(start)));

@@ -3,6 +3,7 @@
 mod admin;
 mod connections;
 mod core;
+mod crashes;
 mod examples;
 mod failing_sinks;
 mod faults;

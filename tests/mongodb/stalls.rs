@@ -50,7 +50,7 @@ impl Leader {
         Self::on(TestDb::new().await, json!({})).await
     }
 
-    /// Under at-most-once, discovery writes in transactions.
+    /// Under at-most-once, an event's delivery is stored in a transaction before its call.
     async fn with_transactions(server: &Servers) -> Self {
         Self::on(TestDb::on(&server.uri).await, json!({"delivery": "at-most-once"})).await
     }
@@ -76,8 +76,9 @@ impl Leader {
     /// Publishes an event, and waits until its success is stored.
     async fn delivers(&self, n: u32) {
         let id = self.db.publish(n..n + 1).await.remove(0);
-        let done = doc! {"eventId": &id, "status": "v2-success"};
-        until_equal("successes", 1, async || self.db.count("deliveries", done.clone()).await).await;
+        let done = doc! {"$or": [{"eventId": &id}, {"eventIds": &id}], "status": "v2-success"};
+        until_equal("successes", 1, async || self.db.find("deliveries", done.clone()).await.len())
+            .await;
         assert!(self.sink.requests().iter().any(|request| request.n() == n));
     }
 

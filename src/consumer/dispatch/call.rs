@@ -7,7 +7,7 @@ use futures::FutureExt;
 use opentelemetry::context::FutureExt as _;
 use tokio::{sync::OwnedSemaphorePermit, time::timeout};
 
-use super::{Dispatch, dispatcher::LONGEST_WAIT, pool::HeldBytes};
+use super::{Dispatch, dispatcher::LONGEST_WAIT, pool::HeldBytes, unrecorded::EntryNumber};
 use crate::{
     consumer::{
         Call, Handler,
@@ -27,9 +27,16 @@ pub(crate) fn in_handler() -> bool {
     IN_HANDLER.try_with(|()| ()).is_ok()
 }
 
-/// What is kept with a delivery from its claim until its outcome is decided.
+/// What gives this worker the right to a delivery.
+pub(super) enum Ticket {
+    Locked(LockToken),
+    /// It is a direct call, under the lease.
+    Unrecorded(EntryNumber),
+}
+
+/// What is kept with a delivery from its admission until its outcome is decided.
 pub(super) struct Job {
-    token: LockToken,
+    pub ticket: Ticket,
     expired_events: u32,
     /// When the last of its events expires, if that is known and happens at all.
     events_expire_at: Option<DateTime>,
@@ -49,12 +56,14 @@ struct Payload {
 impl Job {
     /// A member is `None` if its event is gone.
     pub fn new(
-        token: LockToken,
-        members: Vec<Option<StoredEvent>>,
+        ticket: Ticket,
+        members: impl IntoIterator<Item = Option<StoredEvent>>,
         memory: HeldBytes,
         call_permit: Option<OwnedSemaphorePermit>,
     ) -> Self {
-        let (mut events, mut undecodable, mut expired_events) = (Vec::new(), None, 0);
+        let members = members.into_iter();
+        let mut events = Vec::with_capacity(members.size_hint().0);
+        let (mut undecodable, mut expired_events) = (None, 0);
         for member in members {
             match member.map(|stored| (stored.event, stored.position.event_id)) {
                 Some((Ok(event), _)) => events.push(Arc::new(event)),
@@ -68,11 +77,11 @@ impl Job {
         let last = events.iter().try_fold(DateTime::MIN, |last, it| Some(last.max(it.expires_at?)));
         let events_expire_at = last.filter(|_| undecodable.is_none());
         let payload = Some(Payload { events, undecodable, call_permit, _memory: memory });
-        Self { token, expired_events, events_expire_at, payload }
+        Self { ticket, expired_events, events_expire_at, payload }
     }
 
-    pub fn completion(self, id: EventId, outcome: Outcome) -> Completion {
-        let Self { token, expired_events, events_expire_at, .. } = self;
+    pub fn completion(&self, id: EventId, token: LockToken, outcome: Outcome) -> Completion {
+        let Self { expired_events, events_expire_at, .. } = *self;
         Completion { expired_events, events_expire_at, ..Completion::new(id, token, outcome) }
     }
 }

@@ -1,5 +1,5 @@
-//! From deliveries that look free to claimed ones. Discovery, the claimer and the sequencer all claim
-//! through here.
+//! From deliveries that look free to claimed ones. The claimer and the sequencer both claim through
+//! here.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,15 +9,20 @@ use std::{
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Dispatch, Offer, call::Job, dispatcher::Admission, pool::HeldBytes};
+use super::{
+    Dispatch, Offer,
+    call::{Job, Ticket},
+    dispatcher::Admission,
+    pool::HeldBytes,
+};
 use crate::{
     model::{EventId, MAX_BATCH_SIZE, OpenDelivery, Outcome, Selection},
     store::{Completion, Lock, READ_BUDGET_BYTES, Result, StoredEvent},
 };
 
 /// Admitted deliveries, and the lock that one write is about to put on them.
-pub(in crate::consumer) struct Claim {
-    pub lock: Lock,
+struct Claim {
+    lock: Lock,
     dispatch: Arc<Dispatch>,
     began: Instant,
     members: Vec<(Admission, OpenDelivery, Job)>,
@@ -26,15 +31,15 @@ pub(in crate::consumer) struct Claim {
 }
 
 impl Claim {
-    pub fn new(dispatch: &Arc<Dispatch>) -> Self {
+    fn new(dispatch: &Arc<Dispatch>, call_permit: Option<OwnedSemaphorePermit>) -> Self {
         let context = &dispatch.context;
         let lock = context.store.new_lock(&context.id, context.tuning().lock_timeout);
         let (dispatch, began) = (dispatch.clone(), Instant::now());
-        Self { lock, dispatch, began, members: Vec::new(), call_permit: None }
+        Self { lock, dispatch, began, members: Vec::new(), call_permit }
     }
 
     /// Adds the delivery if the dispatcher admits it. Its events are taken from `events`.
-    pub fn add(
+    fn add(
         &mut self,
         offer: &Offer,
         delivery: &OpenDelivery,
@@ -49,7 +54,7 @@ impl Claim {
         let events: Vec<_> = delivery.event_ids().iter().map(|id| events.remove(id)).collect();
         let held = memory.hold(events.iter().flatten().map(|event| event.size).sum());
         let permit = permit.filter(|_| !admission.may_wait);
-        let job = Job::new(self.lock.token.clone(), events, held, permit);
+        let job = Job::new(Ticket::Locked(self.lock.token.clone()), events, held, permit);
         self.members.push((admission, delivery.clone(), job));
         true
     }
@@ -60,7 +65,7 @@ impl Claim {
 
     /// Gives the dispatcher the deliveries that the write locked, and returns their ids. `locked_all`
     /// is the write's answer.
-    pub async fn confirm(mut self, locked_all: bool) -> Result<HashSet<EventId>> {
+    async fn confirm(mut self, locked_all: bool) -> Result<HashSet<EventId>> {
         let (Dispatch { context, locks, .. }, ids) = (&*self.dispatch, self.ids());
         let locked = match locked_all || ids.is_empty() {
             true => ids.into_iter().collect(),
@@ -73,7 +78,7 @@ impl Claim {
         self.dispatch.with(|dispatcher, now| {
             for (admission, delivery, job) in members {
                 match locked.contains(delivery.id()) {
-                    true => dispatcher.claimed(admission, delivery, job, safe_until, now),
+                    true => dispatcher.enqueue(admission, delivery, job, Some(safe_until), now),
                     false => dispatcher.release(admission),
                 }
             }
@@ -93,8 +98,8 @@ impl Drop for Claim {
         let pause = dispatch.context.tuning().lock_timeout / 4;
         let hand_back = move || {
             for id in &ids {
-                dispatch.state.lock().dispatcher.will_store();
-                dispatch.queue(Completion::new(id.clone(), token.clone(), Outcome::HandBack));
+                let completion = Completion::new(id.clone(), token.clone(), Outcome::HandBack);
+                dispatch.state.lock().complete(completion);
             }
         };
         hand_back();
@@ -109,7 +114,7 @@ impl Drop for Claim {
     }
 }
 
-pub(in crate::consumer) fn by_id(events: Vec<StoredEvent>) -> HashMap<EventId, StoredEvent> {
+fn by_id(events: Vec<StoredEvent>) -> HashMap<EventId, StoredEvent> {
     events.into_iter().map(|event| (event.position.event_id.clone(), event)).collect()
 }
 
@@ -208,8 +213,7 @@ pub(in crate::consumer) async fn claim_pending(
         whole.push(first);
     }
 
-    let mut claim = Claim::new(dispatch);
-    claim.call_permit = call_permit;
+    let mut claim = Claim::new(dispatch, call_permit);
     whole.retain(|delivery| claim.add(offer, delivery, &mut events));
     drop((events, reserved));
     let locked_all = store.claim(key, &whole, selection, &claim.lock).await?;

@@ -54,7 +54,7 @@ pub async fn run(
         let Some(offer) = stopping.run_until_cancelled(offer).await else { return };
         let round = claimer.round(&offer).await;
         let left_waiting = round.as_ref().is_ok_and(|round| round.left_waiting);
-        dispatch.with(|dispatcher, now| dispatcher.pending_looked_at(left_waiting, now));
+        dispatch.with(|dispatcher, _| dispatcher.pending_looked_at(left_waiting));
         wait = match round {
             Ok(Round { more: false, left_waiting: false }) => claimer.poll_wait(&offer),
             Ok(_) => Duration::ZERO,

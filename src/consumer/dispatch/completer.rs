@@ -1,20 +1,51 @@
 //! Stores outcomes, in groups, and repeats each write until it is answered.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use tokio::{sync::mpsc, time::Instant};
 
-use super::Dispatch;
+use super::{Dispatch, State, unrecorded::EntryNumber};
 use crate::{
     consumer::context::ERROR_PAUSE,
     grouping::write_in_groups,
-    model::Outcome,
+    model::{NewDelivery, Outcome},
     store::{Completion, Error},
 };
 
+/// The outcomes that wait to be stored.
+pub struct Outcomes {
+    pub(super) of_claims: mpsc::UnboundedReceiver<Completion>,
+    /// Direct calls under ordering that have succeeded.
+    pub(super) ordered_successes: mpsc::UnboundedReceiver<(EntryNumber, NewDelivery)>,
+}
+
 /// It never returns.
-pub async fn run(dispatch: Arc<Dispatch>, queue: mpsc::UnboundedReceiver<Completion>) {
-    write_in_groups(queue, std::future::pending(), |group| store(dispatch.clone(), group)).await;
+pub async fn run(dispatch: Arc<Dispatch>, outcomes: Outcomes) {
+    let Outcomes { of_claims, ordered_successes } = outcomes;
+    tokio::join!(
+        write_in_groups(of_claims, pending(), |group| store(dispatch.clone(), group)),
+        write_in_groups(ordered_successes, pending(), |group| insert(dispatch.clone(), group)),
+    );
+}
+
+/// After a failure, the next checkpoint stores these, and the events behind them become pending.
+async fn insert(dispatch: Arc<Dispatch>, group: Vec<(EntryNumber, NewDelivery)>) {
+    let (context, (numbers, deliveries)): (_, (Vec<_>, Vec<_>)) =
+        (&dispatch.context, group.into_iter().unzip());
+    let (store, tuning) = (&context.store, context.tuning());
+    let lock = store.new_lock(&context.id, tuning.lock_timeout);
+    let all_new = store
+        .insert_deliveries(&context.key, &deliveries, &lock, tuning.history_retention)
+        .await
+        .inspect_err(|error| context.log_failure("storing outcomes", error));
+    dispatch.with_state(|State { dispatcher, unrecorded, .. }, now| match all_new {
+        Ok(true) => {
+            let keys =
+                numbers.into_iter().filter_map(|number| unrecorded.inserted(number, now.instant));
+            keys.for_each(|key| dispatcher.key_is_free(&key, now));
+        }
+        _ => unrecorded.not_inserted(now.instant),
+    });
 }
 
 async fn store(dispatch: Arc<Dispatch>, group: Vec<Completion>) {

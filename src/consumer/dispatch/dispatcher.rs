@@ -1,26 +1,40 @@
 //! The one owner of the question "may we take work, and which?".
 //!
 //! Like the policy, which it holds, it does no I/O and reads no clock. A source of deliveries asks for
-//! an [`Offer`], has each delivery admitted, and claims them in MongoDB. The dispatcher then says when
-//! each is called, and what is to be stored for it. `J` is whatever else the caller keeps with a
-//! delivery, such as its events.
+//! an [`Offer`], has each delivery admitted, and queues it: a new event at once, and a pending delivery
+//! when it has claimed that in MongoDB. The dispatcher then says when each is called, and what its
+//! outcome is. `J` is whatever else the caller keeps with a delivery, such as its events.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use super::prefetch::Prefetch;
+use super::{
+    prefetch::Prefetch,
+    queue::{Queue, Queued},
+};
 use crate::{
     consumer::policy::{Allowance, Attempt, CallNumber, Now, Policy, canary},
-    model::{Among, LatestAnswers, OpenDelivery, Outcome, Selection, Settings, Verdict},
+    model::{
+        Among, HeadKey, LatestAnswers, OpenDelivery, Ordering, Outcome, Selection, Settings,
+        Verdict,
+    },
 };
 
-/// A claimed delivery is handed back if its call has not begun by then.
+/// A queued delivery is handed back if its call has not begun by then.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
-/// While new events keep this worker busy, pending deliveries get a turn this often.
-const PENDING_TURN: Duration = Duration::from_millis(500);
+/// While new events keep the leader busy, it leaves a pending delivery to other replicas for this long.
+const LEFT_TO_OTHERS: Duration = Duration::from_millis(300);
+/// No direct call is taken on further than this many events past the stored cursor.
+const MOST_UNRECORDED: usize = 5000;
+/// Only the leader makes direct calls. Under `orderingKey`, one that can make fewer a second is no
+/// faster than several replicas that claim the heads.
+const KEYED_DIRECT_RATE: f64 = 4000.0;
+/// A leader that can make this many calls a second leaves none to other replicas. They would add few,
+/// and each of theirs costs MongoDB some twenty times as much.
+const SUFFICIENT_RATE: f64 = 20_000.0;
 /// Under a rate limit, this much work is claimed in one write.
 const PACED_CLAIM: Duration = Duration::from_millis(50);
 
@@ -46,12 +60,21 @@ pub struct Mode {
 /// What the leader needs to know, to decide how many deliveries to leave pending.
 #[derive(Debug, Clone, Copy)]
 pub struct Demand {
-    /// This worker is so fast that it takes new events ahead of pending deliveries.
-    pub is_fast: bool,
+    pub stock: Stock,
     /// How many writes have claimed pending deliveries here.
     pub pending_claims: u64,
     /// How often to double the usual number, so that probes reach past a long run of bad events.
     pub doublings: u32,
+}
+
+/// For whom the leader leaves deliveries pending.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Stock {
+    /// This worker calls new events directly, and other replicas could not help it.
+    Nobody,
+    /// This worker calls new events directly, and is not known to be slow.
+    OtherReplicas,
+    AllReplicas,
 }
 
 /// What does not change while a worker runs.
@@ -61,10 +84,18 @@ pub struct Role {
     pub is_canary: bool,
 }
 
+impl Role {
+    /// How many deliveries the leader may hold past the stored cursor.
+    pub fn most_unrecorded(&self, settings: &Settings) -> usize {
+        let deliveries = MOST_UNRECORDED / settings.batch_size.unwrap_or(1) as usize;
+        deliveries.max(4 * self.max_concurrency).min(MOST_UNRECORDED)
+    }
+}
+
 /// Where deliveries come from.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Source {
-    /// The leader inserts them already claimed, which saves a write. `overtaking` says that pending
+    /// The leader calls them directly, before anything is stored. `overtaking` says that pending
     /// deliveries are due, which these would get ahead of.
     NewEvents { overtaking: bool },
     /// The leader claims the next delivery of each ordering key as it becomes the head.
@@ -73,16 +104,23 @@ pub enum Source {
     Pending,
 }
 
+impl Source {
+    fn is_direct(self) -> bool {
+        matches!(self, Self::NewEvents { .. })
+    }
+}
+
 /// How many deliveries a source may claim now.
 #[derive(Debug, Clone, Default)]
 pub struct Offer {
     /// Those whose calls could begin at once.
     pub calls: usize,
-    /// Those, and the ones that may be claimed ahead.
+    /// Those, and the ones that may be taken ahead.
     pub total: usize,
     /// What to look for among pending deliveries. The first that finds any is taken.
     pub selections: Vec<Selection>,
     pub is_probe: bool,
+    is_direct: bool,
     /// When to ask again, if time alone will make the offer better.
     pub better_at: Option<Instant>,
 }
@@ -94,21 +132,15 @@ pub struct Admission {
     /// Its call may have to wait, for a free call or for the rate limit.
     pub may_wait: bool,
     is_probe: bool,
+    pub(super) is_direct: bool,
     settings: Arc<Settings>,
 }
 
 pub enum Action<J> {
     /// Call the handler, and give the attempt back through [`Dispatcher::answered`].
     Call(Attempt, J),
-    /// Store the outcome, and then call [`Dispatcher::stored`].
+    /// Store the outcome.
     Store(OpenDelivery, Outcome, J),
-}
-
-struct Queued<J> {
-    admission: Admission,
-    delivery: OpenDelivery,
-    job: J,
-    until: Instant,
 }
 
 pub struct Dispatcher<J> {
@@ -122,12 +154,15 @@ pub struct Dispatcher<J> {
     pending_claims: u64,
     /// Admitted, with a claim that MongoDB has not yet confirmed.
     claiming: usize,
-    /// Claimed, in the order in which their calls will begin.
-    queue: VecDeque<Queued<J>>,
+    queue: Queue<J>,
+    /// Until when this worker is certain to hold the lease, which is the claim of a direct call.
+    leads_until: Option<Instant>,
+    /// The leader's deliveries that lie past the stored cursor.
+    unrecorded: usize,
     /// Called, with an outcome that the policy has not yet decided.
     answered: HashMap<CallNumber, J>,
-    /// Set while discovery alone keeps this worker busy: when pending deliveries get their next turn.
-    pending_turn: Option<Instant>,
+    /// Discovery alone keeps this worker busy.
+    discovery_has_more: bool,
     /// Pending deliveries that may not be prefetched are waiting for a free call.
     pending_needs_call: bool,
 }
@@ -143,9 +178,11 @@ impl<J> Dispatcher<J> {
             memory: MemoryUse { held: 0, free: usize::MAX },
             pending_claims: 0,
             claiming: 0,
-            queue: VecDeque::new(),
+            queue: Queue::default(),
+            leads_until: None,
+            unrecorded: 0,
             answered: HashMap::new(),
-            pending_turn: None,
+            discovery_has_more: false,
             pending_needs_call: false,
         }
     }
@@ -174,11 +211,23 @@ impl<J> Dispatcher<J> {
         self.memory = memory;
     }
 
+    pub fn lead_until(&mut self, time: Option<Instant>) {
+        self.leads_until = time;
+    }
+
+    fn leads(&self, now: Now) -> bool {
+        self.leads_until.is_some_and(|until| now.instant < until)
+    }
+
+    pub fn set_unrecorded(&mut self, count: usize) {
+        self.unrecorded = count;
+    }
+
     pub fn mode(&self) -> Mode {
         Mode {
             is_permitted: self.settings.is_some(),
             is_probing: self.is_probing(),
-            discovery_has_more: self.pending_turn.is_some(),
+            discovery_has_more: self.discovery_has_more,
             has_finished: self.stopping && self.is_idle(),
         }
     }
@@ -198,62 +247,90 @@ impl<J> Dispatcher<J> {
 
     pub fn demand(&self) -> Demand {
         let doublings = self.policy.look_ahead_doublings();
-        Demand { is_fast: self.is_fast(), pending_claims: self.pending_claims, doublings }
+        let is_ordered = self.settings.as_ref().is_some_and(|it| it.ordering().is_some());
+        let stock = match self.rate() {
+            _ if !self.takes_from(Source::NewEvents { overtaking: false }) => Stock::AllReplicas,
+            _ if is_ordered => Stock::Nobody,
+            Some(_) if !self.is_fast() => Stock::AllReplicas,
+            Some(rate) if rate >= SUFFICIENT_RATE => Stock::Nobody,
+            _ => Stock::OtherReplicas,
+        };
+        Demand { stock, pending_claims: self.pending_claims, doublings }
     }
 
     pub fn count_pending_claim(&mut self) {
         self.pending_claims += 1;
     }
 
-    fn held(&self) -> usize {
-        self.claiming + self.queue.len() + self.policy.in_flight()
+    /// Claimed deliveries are called first, so the queued direct calls take no room from them.
+    fn held(&self, is_direct: bool) -> usize {
+        let queued = if is_direct { self.queue.len() } else { self.queue.claimed() };
+        self.claiming + queued + self.policy.in_flight()
     }
 
     /// Every delivery that was admitted has its outcome stored.
     pub fn is_idle(&self) -> bool {
-        self.held() + self.answered.len() + self.prefetch.unstored() == 0
+        self.held(true) + self.answered.len() + self.prefetch.unstored() + self.unrecorded == 0
     }
 
-    /// A crash costs an attempt of every claimed delivery, called or not. So only one that can spare
-    /// an attempt is claimed before a call is free for it.
-    fn may_prefetch(&self, delivery: &OpenDelivery) -> bool {
-        delivery.attempt == 0 && self.may_prefetch_any()
-    }
-
-    fn may_prefetch_any(&self) -> bool {
-        let suits = |it: &Arc<Settings>| it.retry.max_retries > 0 && it.ordering().is_none();
-        !self.role.is_canary && self.settings.as_ref().is_some_and(suits)
+    /// A crash can repeat a direct call, and costs an attempt of a delivery that was claimed ahead.
+    /// Neither is allowed where an event has only one attempt.
+    fn may_work_ahead(&self) -> bool {
+        !self.role.is_canary && self.settings.as_ref().is_some_and(|it| it.retry.max_retries > 0)
     }
 
     fn limit_for_probes(&self) -> usize {
         self.policy.limit_for_probes().min(self.role.max_concurrency)
     }
 
+    fn rate(&self) -> Option<f64> {
+        let Allowance::Calls { limit, per_second } = self.policy.allowance() else { return None };
+        let is_one_queue = self.settings.as_ref().is_some_and(|it| it.ordered);
+        self.prefetch.rate(if is_one_queue { limit.min(1) } else { limit }, per_second)
+    }
+
     /// How many deliveries may be held: for calls, and in addition by prefetch.
-    fn capacity(&self) -> (usize, usize) {
+    fn capacity(&self, is_direct: bool) -> (usize, usize) {
         let Allowance::Calls { limit, per_second } = self.policy.allowance() else {
             return (self.limit_for_probes(), 0);
         };
         let paced = per_second.map(|rate| (rate * PACED_CLAIM.as_secs_f64()).ceil() as usize);
         let calls = paced.map_or(limit, |paced| limit.min(self.policy.in_flight() + paced));
-        let ahead = self.may_prefetch_any()
-            && !self.pending_needs_call
-            && self.memory.held < PREFETCH_BYTES;
-        (calls, if ahead { self.prefetch.count(limit, per_second) } else { 0 })
+        let may_prefetch =
+            self.may_work_ahead() && !self.pending_needs_call && self.memory.held < PREFETCH_BYTES;
+        let most = match &self.settings {
+            _ if !may_prefetch => 0,
+            // The rest is for calls that have ended, and wait for their checkpoint.
+            Some(settings) if is_direct => self.role.most_unrecorded(settings) * 2 / 5,
+            // One more round of claims lets them take their turn among direct calls.
+            Some(settings) if settings.ordering().is_none() => limit,
+            _ => 0,
+        };
+        (calls, Prefetch::count(self.rate()).min(most))
     }
 
-    /// Whether this worker goes through deliveries so quickly that their order no longer shows.
+    /// How many more deliveries may be taken: for free calls, and in all.
+    fn room(&self, is_direct: bool) -> (usize, usize) {
+        let ((calls, ahead), held) = (self.capacity(is_direct), self.held(is_direct));
+        let most = match self.settings.as_ref().filter(|_| is_direct) {
+            Some(settings) => self.role.most_unrecorded(settings).saturating_sub(self.unrecorded),
+            None => usize::MAX,
+        };
+        (calls.saturating_sub(held).min(most), (calls + ahead).saturating_sub(held).min(most))
+    }
+
+    /// Whether calls end so quickly that a whole round of them may be taken ahead.
     fn is_fast(&self) -> bool {
-        let Allowance::Calls { limit, per_second } = self.policy.allowance() else { return false };
-        self.may_prefetch_any() && self.prefetch.is_fast(limit, per_second)
+        let Allowance::Calls { limit, .. } = self.policy.allowance() else { return false };
+        self.may_work_ahead() && Prefetch::count(self.rate()) >= limit.min(Prefetch::MOST)
     }
 
-    /// Whether there is room for enough deliveries to be worth a write.
-    pub fn has_room(&self) -> bool {
-        let (calls, ahead) = self.capacity();
+    /// Whether there is room for enough deliveries to be worth a query.
+    pub fn has_room(&self, source: Source) -> bool {
+        let is_direct = source.is_direct();
         self.memory.free > 0
             && self.prefetch.outcomes_keep_up()
-            && (calls + ahead).saturating_sub(self.held()) > ahead / 2
+            && self.room(is_direct).1 > self.capacity(is_direct).1 / 2
     }
 
     /// Whether this source is used at all, whatever room there is.
@@ -264,21 +341,28 @@ impl<J> Dispatcher<J> {
             _ if self.is_probing() => false,
             Source::NewHeads => true,
             Source::NewEvents { overtaking } => {
-                settings.ordering().is_none()
-                    && !self.pending_needs_call
+                let is_keyed = matches!(settings.ordering(), Some(Ordering::ByKey(_)));
+                !self.role.is_canary
+                    && allows_direct_calls(settings)
+                    && !(is_keyed && self.rate().is_some_and(|rate| rate < KEYED_DIRECT_RATE))
                     && (!overtaking || self.is_fast())
             }
         }
     }
 
     pub fn offer(&self, source: Source, now: Now) -> Offer {
-        let may_take = self.takes_from(source) && self.has_room();
+        let is_direct = source.is_direct();
+        let gives_way = is_direct && (self.pending_needs_call || !self.leads(now));
+        let may_take = self.takes_from(source) && self.has_room(source) && !gives_way;
         let Some(settings) = self.settings.as_ref().filter(|_| may_take) else {
             return Offer::default();
         };
         let selection = |among| {
             let heads = settings.ordering().is_some();
-            let stable = Selection { due_by: now.date, heads, among, canary: false };
+            let left_to_others =
+                if self.discovery_has_more { LEFT_TO_OTHERS } else { Duration::ZERO };
+            let due_by = now.date.saturating_add_millis(-(left_to_others.as_millis() as i64));
+            let stable = Selection { due_by, heads, among, canary: false };
             if self.role.is_canary { canary::selection(stable) } else { stable }
         };
         if let Allowance::Probe(probes) = self.policy.allowance() {
@@ -287,43 +371,44 @@ impl<J> Dispatcher<J> {
             selections.dedup_by_key(|it| it.among);
             let better_at = probes.iter().map(|(_, at)| *at).filter(|at| *at > now.instant).min();
             let calls = selections.len().min(1);
-            return Offer { calls, total: calls, selections, is_probe: true, better_at };
+            return Offer { calls, total: calls, selections, is_probe: true, is_direct, better_at };
         }
-        let turn = self.pending_turn.filter(|turn| now.instant < *turn && !self.pending_needs_call);
-        if source == Source::Pending && turn.is_some() {
-            return Offer { better_at: turn, ..Offer::default() };
-        }
-        let ((calls, ahead), held) = (self.capacity(), self.held());
-        let (calls, total) = (calls.saturating_sub(held), (calls + ahead).saturating_sub(held));
-        Offer { calls, total, selections: vec![selection(Among::All)], ..Offer::default() }
+        let ((calls, total), selections) = (self.room(is_direct), vec![selection(Among::All)]);
+        let better_at = self.discovery_has_more.then(|| now.instant + LEFT_TO_OTHERS / 3);
+        Offer { calls, total, selections, is_probe: false, is_direct, better_at }
     }
 
     /// Discovery says whether it has more events than this worker can take.
-    pub fn discovery_has_more(&mut self, more: bool, now: Now) {
-        let turn = self.pending_turn.unwrap_or(now.instant + PENDING_TURN);
-        self.pending_turn = (more && self.is_fast()).then_some(turn);
+    pub fn discovery_has_more(&mut self, more: bool) {
+        let is_unordered = self.settings.as_ref().is_some_and(|it| it.ordering().is_none());
+        self.discovery_has_more = more && is_unordered && self.is_fast();
+    }
+
+    /// A crash costs an attempt of every claimed delivery, called or not. So only one that can spare
+    /// an attempt is claimed before a call is free for it.
+    fn can_spare_attempt(&self, delivery: &OpenDelivery) -> bool {
+        let retry = self.settings.as_ref().map(|it| &it.retry);
+        retry.is_some_and(|it| it.delay_after(delivery.next_attempt()).is_some())
     }
 
     /// Keeps the pending deliveries for which there is room now. Returns true if some were left out that
     /// may not be prefetched.
     pub fn choose(&self, candidates: &mut Vec<OpenDelivery>) -> bool {
-        let ((calls, ahead), held) = (self.capacity(), self.held());
-        let (mut free, mut left_waiting) = (calls.saturating_sub(held), false);
+        let ((mut free, total), mut left_waiting) = (self.room(false), false);
         candidates.retain(|delivery| {
-            let fits = free > 0 || self.may_prefetch(delivery);
+            let fits = free > 0 || total > 0 && self.can_spare_attempt(delivery);
             free = free.saturating_sub(1);
             left_waiting |= !fits;
             fits
         });
-        candidates.truncate((calls + ahead).saturating_sub(held));
+        candidates.truncate(total);
         left_waiting
     }
 
-    /// Ends a turn of the pending deliveries. `left_waiting` says that some found no free call and may
-    /// not be prefetched. Nothing else is prefetched then, until they have had one.
-    pub fn pending_looked_at(&mut self, left_waiting: bool, now: Now) {
+    /// `left_waiting` says that some pending deliveries found no free call and may not be prefetched.
+    /// Nothing else is taken ahead then, until they have had one.
+    pub fn pending_looked_at(&mut self, left_waiting: bool) {
         self.pending_needs_call = left_waiting;
-        self.pending_turn = self.pending_turn.map(|_| now.instant + PENDING_TURN);
     }
 
     /// No delivery of this subscription is open, at any worker.
@@ -340,15 +425,23 @@ impl<J> Dispatcher<J> {
         call_is_free: bool,
     ) -> Option<Admission> {
         let settings = self.settings.clone().filter(|_| offer.is_probe == self.is_probing())?;
-        let ((calls, ahead), held) = (self.capacity(), self.held());
-        let is_prefetch = held >= calls || !call_is_free;
-        if is_prefetch && !(ahead > 0 && held < calls + ahead && self.may_prefetch(delivery)) {
+        let Offer { is_probe, is_direct, .. } = *offer;
+        if is_direct && !allows_direct_calls(&settings) {
+            return None;
+        }
+        let (calls, total) = self.room(is_direct);
+        let is_prefetch = calls == 0 || !call_is_free;
+        let may_prefetch = || self.capacity(is_direct).1 > 0 && self.can_spare_attempt(delivery);
+        let waits_for_key = is_direct && delivery.head_key.is_some();
+        // The offer for direct calls stands, since it would cost more to store the events as pending.
+        if total == 0 && !is_direct || is_prefetch && !waits_for_key && !may_prefetch() {
             return None;
         }
         self.claiming += 1;
         let is_paced =
             matches!(self.policy.allowance(), Allowance::Calls { per_second: Some(_), .. });
-        Some(Admission { may_wait: is_prefetch || is_paced, is_probe: offer.is_probe, settings })
+        let may_wait = is_prefetch || is_paced || waits_for_key;
+        Some(Admission { may_wait, is_probe, is_direct, settings })
     }
 
     /// The claim failed, or another worker was first.
@@ -356,20 +449,36 @@ impl<J> Dispatcher<J> {
         self.claiming -= 1;
     }
 
-    /// MongoDB has confirmed the claim. The call must begin by `safe_until`, since the lock may be
-    /// another worker's after that.
-    pub fn claimed(
+    /// The call of a claimed delivery must begin by `safe_until`, since its lock may be another worker's
+    /// after that.
+    pub fn enqueue(
         &mut self,
         admission: Admission,
         delivery: OpenDelivery,
         job: J,
-        safe_until: Instant,
+        safe_until: Option<Instant>,
         now: Now,
     ) {
         self.claiming -= 1;
-        let paced = self.policy.next_start().map_or(now.instant, |start| start.max(now.instant));
-        let until = safe_until.min(paced + LONGEST_WAIT);
-        self.queue.push_back(Queued { admission, delivery, job, until });
+        let latest = self.latest_start(now);
+        let until = safe_until.map_or(latest, |safe| safe.min(latest));
+        self.queue.push(Queued { admission, delivery, job, until });
+    }
+
+    fn latest_start(&self, now: Now) -> Instant {
+        self.policy.next_start().map_or(now.instant, |start| start.max(now.instant)) + LONGEST_WAIT
+    }
+
+    /// The success of this key's direct call is stored, so its next event may be called.
+    pub fn key_is_free(&mut self, key: &HeadKey, now: Now) {
+        self.queue.free_key(key, self.latest_start(now));
+    }
+
+    /// Gives up the direct calls that have not begun. The caller stores those that have as claimed.
+    pub fn end_direct_calls(&mut self) -> Vec<(OpenDelivery, J)> {
+        let queued = self.queue.take_direct().map(|it| (it.delivery, it.job)).collect();
+        self.queue.free_all_keys();
+        queued
     }
 
     pub fn answered(&mut self, attempt: Attempt, job: J, verdict: Verdict, now: Now) {
@@ -389,7 +498,7 @@ impl<J> Dispatcher<J> {
         self.policy.withdraw(attempt, outcome);
     }
 
-    /// Counts an outcome that the caller stores without having been told to.
+    /// Counts an outcome of a claimed delivery, until it is [`Self::stored`].
     pub fn will_store(&mut self) {
         self.prefetch.outcome_waits();
     }
@@ -402,31 +511,30 @@ impl<J> Dispatcher<J> {
     pub fn poll(&mut self, now: Now, actions: &mut Vec<Action<J>>) {
         for (attempt, outcome) in self.policy.decisions(now) {
             if let Some(job) = self.answered.remove(&attempt.number) {
-                self.prefetch.outcome_waits();
                 actions.push(Action::Store(attempt.delivery, outcome, job));
             }
         }
+        let (limit, probing) = match self.policy.allowance() {
+            Allowance::Calls { limit, .. } => (limit, false),
+            Allowance::Probe(_) => (self.limit_for_probes(), true),
+        };
+        if self.settings.is_none() || probing || !self.leads(now) {
+            actions.extend(self.queue.take_direct().map(hand_back));
+        }
         while let Some(front) = self.queue.front() {
-            let (limit, probing) = match self.policy.allowance() {
-                Allowance::Calls { limit, .. } => (limit, false),
-                Allowance::Probe(_) => (self.limit_for_probes(), true),
-            };
             let late = now.instant >= front.until;
-            let hand_back = late || self.settings.is_none() || probing && !front.admission.is_probe;
+            let refused = late || self.settings.is_none() || probing && !front.admission.is_probe;
             let paced = self.policy.next_start().is_some_and(|start| now.instant < start);
-            if !hand_back && (paced || self.policy.in_flight() >= limit) {
+            if !refused && (paced || self.policy.in_flight() >= limit) {
                 break;
             }
-            let Some(Queued { admission, delivery, job, .. }) = self.queue.pop_front() else {
-                break;
-            };
-            if hand_back {
+            let Some(queued) = self.queue.pop() else { break };
+            if refused {
                 self.prefetch.took_too_many();
-                self.prefetch.outcome_waits();
-                actions.push(Action::Store(delivery, Outcome::HandBack, job));
+                actions.push(hand_back(queued));
             } else {
-                actions
-                    .push(Action::Call(self.policy.begin(delivery, admission.settings, now), job));
+                let attempt = self.policy.begin(queued.delivery, queued.admission.settings, now);
+                actions.push(Action::Call(attempt, queued.job));
             }
         }
     }
@@ -438,4 +546,14 @@ impl<J> Dispatcher<J> {
         });
         waiting.into_iter().chain(self.policy.next_decision()).min()
     }
+}
+
+fn allows_direct_calls(settings: &Settings) -> bool {
+    // The success of an ordered call is stored ahead of the cursor, where a batch may not be.
+    let is_ordered_batch = settings.ordered && settings.batch_size.is_some();
+    settings.retry.max_retries > 0 && !settings.at_most_once() && !is_ordered_batch
+}
+
+fn hand_back<J>(queued: Queued<J>) -> Action<J> {
+    Action::Store(queued.delivery, Outcome::HandBack, queued.job)
 }

@@ -1,4 +1,4 @@
-//! Takes each delivery from its claim to its stored outcome.
+//! Takes each delivery from its admission to its stored outcome.
 //!
 //! The [`Dispatcher`] makes the decisions. [`Dispatch`] gives it the time, carries out what it says,
 //! and wakes the tasks that wait for it.
@@ -7,12 +7,16 @@ mod call;
 mod claim;
 pub(super) mod claimer;
 pub(super) mod completer;
+mod direct;
 mod dispatcher;
 pub(super) mod locks;
 mod pool;
 mod prefetch;
+mod queue;
 #[cfg(test)]
 mod simulation;
+mod state;
+mod unrecorded;
 
 use std::{
     any::Any,
@@ -22,19 +26,22 @@ use std::{
 };
 
 pub(crate) use call::in_handler;
-pub(super) use claim::{Claim, EventSize, by_id, claim_pending};
-pub(super) use dispatcher::{Demand, Offer, Source};
+pub(super) use claim::{EventSize, claim_pending};
+pub(super) use direct::NewWork;
+pub(super) use dispatcher::{Demand, Offer, Source, Stock};
 use futures::FutureExt;
 use parking_lot::Mutex;
-pub(super) use pool::HeldBytes;
 pub use pool::Pool;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
+pub(super) use unrecorded::Plan;
 
 use self::{
     call::Job,
-    dispatcher::{Action, Dispatcher, Role},
+    completer::Outcomes,
+    dispatcher::{Dispatcher, Role},
     locks::Locks,
     pool::Memory,
+    state::State,
 };
 use super::{
     Handler,
@@ -43,8 +50,8 @@ use super::{
     policy::{Attempt, Now},
 };
 use crate::{
-    model::{LatestAnswers, Outcome, SinkTrouble},
-    store::{Completion, Subscription},
+    model::{LatestAnswers, SinkTrouble},
+    store::Subscription,
 };
 
 pub(super) struct Dispatch {
@@ -54,10 +61,10 @@ pub(super) struct Dispatch {
     state: Mutex<State>,
     memory: Arc<Memory>,
     locks: Locks,
-    outcomes: mpsc::UnboundedSender<Completion>,
     /// An offer may have become better.
     changed: Notify,
     timer_moved: Notify,
+    checkpoint_moved: Notify,
     /// Notified while a failure waits for evidence.
     pub evidence_wanted: Notify,
     /// The panic of a call's task. A handler's own panic is only a failed attempt, and is not put here.
@@ -69,33 +76,19 @@ pub(super) struct Dispatch {
     pub heads_changed: Alarm,
 }
 
-struct State {
-    dispatcher: Dispatcher<Job>,
-    /// A task waits for room, and wants to hear when there is some.
-    room_is_wanted: bool,
-    timer: Option<Instant>,
-    /// What the log last said of the sink.
-    in_outage: bool,
-}
-
 impl Dispatch {
-    /// Also returns the queue of outcomes, for the [`completer`].
-    pub fn new(
-        context: Arc<Context>,
-        handler: Option<Arc<dyn Handler>>,
-    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Completion>) {
+    /// Also returns the queues of outcomes, for the [`completer`].
+    pub fn new(context: Arc<Context>, handler: Option<Arc<dyn Handler>>) -> (Arc<Self>, Outcomes) {
         let options = &context.options;
-        let role =
-            Role { max_concurrency: options.tuning.max_concurrency, is_canary: options.canary };
-        let dispatcher = Dispatcher::new(role, fastrand::u64(..));
-        let (outcomes, queue) = mpsc::unbounded_channel();
+        let dispatcher = Dispatcher::new(role(&context), fastrand::u64(..));
+        let (state, outcomes) = State::new(dispatcher, context.clone());
         let dispatch = Self {
-            state: State { dispatcher, room_is_wanted: false, timer: None, in_outage: false }
-                .into(),
+            state: state.into(),
             memory: options.pool.memory(),
             locks: Locks::default(),
             changed: Notify::new(),
             timer_moved: Notify::new(),
+            checkpoint_moved: Notify::new(),
             evidence_wanted: Notify::new(),
             crash: Mutex::default(),
             crashed: Notify::new(),
@@ -103,9 +96,8 @@ impl Dispatch {
             heads_changed: Alarm::default(),
             context,
             handler,
-            outcomes,
         };
-        (Arc::new(dispatch), queue)
+        (Arc::new(dispatch), outcomes)
     }
 
     fn now(&self) -> Now {
@@ -114,14 +106,21 @@ impl Dispatch {
 
     /// Asks the dispatcher something, or tells it something, and then does what it says.
     fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Dispatcher<Job>, Now) -> T) -> T {
-        let (mut guard, mut actions) = (self.state.lock(), Vec::new());
-        let (state, now) = (&mut *guard, self.now());
-        let dispatcher = &mut state.dispatcher;
-        let before = dispatcher.mode();
-        dispatcher.set_memory(self.memory.usage());
-        let result = change(dispatcher, now);
-        dispatcher.poll(now, &mut actions);
+        self.with_state(|state, now| change(&mut state.dispatcher, now))
+    }
 
+    fn with_state<T>(self: &Arc<Self>, change: impl FnOnce(&mut State, Now) -> T) -> T {
+        let (mut guard, mut calls) = (self.state.lock(), Vec::new());
+        let (state, now) = (&mut *guard, self.now());
+        let (mode, checkpoint) = (state.dispatcher.mode(), state.unrecorded.checkpoint_due());
+        state.dispatcher.set_memory(self.memory.usage());
+        let result = change(state, now);
+        state.advance(now, &mut calls);
+
+        let dispatcher = &state.dispatcher;
+        if state.unrecorded.checkpoint_due() != checkpoint {
+            self.checkpoint_moved.notify_one();
+        }
         if let Some(wake) = dispatcher.next_wake(now)
             && state.timer.is_none_or(|timer| wake < timer)
         {
@@ -131,9 +130,9 @@ impl Dispatch {
         if dispatcher.policy().awaits_evidence() {
             self.evidence_wanted.notify_one();
         }
-        let mode_changed = dispatcher.mode() != before;
-        if mode_changed || state.room_is_wanted && dispatcher.has_room() {
-            state.room_is_wanted = false;
+        let mode_changed = dispatcher.mode() != mode;
+        if mode_changed || state.wanting_room.iter().any(|source| dispatcher.has_room(*source)) {
+            state.wanting_room.clear();
             self.changed.notify_waiters();
         }
         if mode_changed {
@@ -142,19 +141,7 @@ impl Dispatch {
             self.log_outage(state);
         }
         drop(guard);
-        for action in actions {
-            match action {
-                Action::Call(attempt, job) => self.spawn_call(attempt, job),
-                Action::Store(delivery, outcome, job) => {
-                    if let Outcome::DeadLetter(failure) = &outcome {
-                        self.context.stats.dead_letters.inc();
-                        let (subscription, event) = (&self.context.key, delivery.id().as_str());
-                        tracing::warn!(%subscription, ?event, error = ?failure.to_string(), "dead letter");
-                    }
-                    self.queue(job.completion(delivery.position.event_id, outcome));
-                }
-            }
-        }
+        calls.into_iter().for_each(|(attempt, job)| self.spawn_call(attempt, job));
         result
     }
 
@@ -188,11 +175,6 @@ impl Dispatch {
             (true, None) => tracing::info!(%subscription, "the outage is over"),
             _ => {}
         }
-    }
-
-    fn queue(&self, completion: Completion) {
-        // This fails only once the consumer has stopped, and then the lock expires.
-        self.outcomes.send(completion).ok();
     }
 
     /// Gives the dispatcher the time whenever it has asked for that. It never returns.
@@ -250,7 +232,9 @@ impl Dispatch {
             let offer = {
                 let mut state = self.state.lock();
                 state.dispatcher.set_memory(usage);
-                state.room_is_wanted |= !state.dispatcher.has_room();
+                if !state.dispatcher.has_room(source) && !state.wanting_room.contains(&source) {
+                    state.wanting_room.push(source);
+                }
                 state.dispatcher.offer(source, self.now())
             };
             if offer.total > 0 {
@@ -266,7 +250,7 @@ impl Dispatch {
 
     /// Discovery says whether it has more events than this worker can take.
     pub fn discovery_has_more(self: &Arc<Self>, more: bool) {
-        self.with(|dispatcher, now| dispatcher.discovery_has_more(more, now));
+        self.with(|dispatcher, _| dispatcher.discovery_has_more(more));
     }
 
     /// What the leader needs to know, to decide how many deliveries to leave pending.
@@ -292,10 +276,14 @@ impl Dispatch {
         self.with(|dispatcher, now| dispatcher.hear_from_others(answers, now));
     }
 
-    /// The deliveries that this worker has claimed and not yet ended.
+    /// The deliveries that this worker has taken and not yet ended.
     pub fn claimed(&self) -> usize {
-        self.locks.count()
+        self.locks.count() + self.state.lock().unrecorded.open_calls()
     }
+}
+
+fn role(context: &Context) -> Role {
+    Role { max_concurrency: context.tuning().max_concurrency, is_canary: context.options.canary }
 }
 
 async fn until(time: Option<Instant>) {

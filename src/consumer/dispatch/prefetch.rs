@@ -1,17 +1,14 @@
-//! How many deliveries a worker claims before it has calls free for them.
+//! How much work a worker takes before it has calls free for it.
 //!
-//! A claim takes a write, so a worker with quick calls would otherwise spend its time waiting for
-//! MongoDB. Two things bound it: how much work the worker gets through in a short time, and how many
-//! outcomes MongoDB has yet to store.
+//! A worker with quick calls would otherwise spend its time waiting for MongoDB. Two things bound it:
+//! how much work the worker gets through in a short time, and how many outcomes MongoDB has yet to store.
 
 use std::time::Duration;
 
-/// Deliveries are claimed for this much work, well within the time after which they are handed back.
+/// This much work is taken, well within the time after which it is handed back.
 const WORK_AHEAD: Duration = Duration::from_millis(250);
-/// With this many claimed ahead, the order in which the backlog is taken no longer shows.
-const FAST: usize = 256;
-/// Claiming stops while this many outcomes are waiting to be stored. The number moves between the
-/// first and the last. A crash repeats those calls, and a larger write is no cheaper for each one.
+/// No work is taken while this many outcomes of claimed deliveries are waiting to be stored. The number
+/// moves between the first and the last.
 const FEWEST_UNSTORED: usize = 64;
 const FIRST_UNSTORED: usize = 512;
 const MOST_UNSTORED: usize = 2048;
@@ -29,18 +26,18 @@ impl Default for Prefetch {
 }
 
 impl Prefetch {
-    fn work_ahead(&self, concurrency: usize, per_second: Option<f64>) -> usize {
-        let Some(call_time) = self.usual_call_time else { return 0 };
-        let possible = concurrency as f64 / call_time.as_secs_f64();
-        (per_second.map_or(possible, |rate| rate.min(possible)) * WORK_AHEAD.as_secs_f64()) as usize
+    /// A larger read is no cheaper for each event.
+    pub const MOST: usize = 2048;
+
+    /// How many calls a second the worker can make. `None` until a call has been timed.
+    pub fn rate(&self, concurrency: usize, per_second: Option<f64>) -> Option<f64> {
+        let possible = concurrency as f64 / self.usual_call_time?.as_secs_f64();
+        Some(per_second.map_or(possible, |rate| rate.min(possible)))
     }
 
-    pub fn count(&self, concurrency: usize, per_second: Option<f64>) -> usize {
-        self.work_ahead(concurrency, per_second).min(self.unstored_limit / 2)
-    }
-
-    pub fn is_fast(&self, concurrency: usize, per_second: Option<f64>) -> bool {
-        self.work_ahead(concurrency, per_second) >= FAST
+    /// How many deliveries to take ahead, at this [`Self::rate`].
+    pub fn count(rate: Option<f64>) -> usize {
+        ((rate.unwrap_or(0.0) * WORK_AHEAD.as_secs_f64()) as usize).min(Self::MOST)
     }
 
     pub fn call_took(&mut self, time: Duration) {
@@ -76,14 +73,13 @@ impl Prefetch {
 #[test]
 fn a_worker_holds_less_while_its_outcomes_are_stored_slowly() {
     let mut prefetch = Prefetch::default();
-    prefetch.call_took(Duration::ZERO);
     let count_after = |(writes, slowly)| {
         for _ in 0..writes {
             (0..500).for_each(|_| prefetch.outcome_waits());
             prefetch.outcomes_stored(500, slowly);
         }
-        prefetch.count(16, None)
+        prefetch.unstored_limit
     };
     let writes = [(0, false), (9, false), (1, true), (9, true), (9, false)];
-    assert_eq!(writes.map(count_after), [256, 1024, 512, 32, 1024]);
+    assert_eq!(writes.map(count_after), [512, 2048, 1024, 64, 2048]);
 }

@@ -1,4 +1,4 @@
-//! Walks the topic, gives each event a delivery, and stores how far it has come.
+//! Walks the topic. It has each event called directly, or gives it a pending delivery.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -12,28 +12,29 @@ use tokio::{
 
 use super::{
     Term,
+    checkpoint::Checkpoints,
+    direct::{Handover, OrderedCalls, Route},
     look_ahead::LookAhead,
-    materialize::{Materializer, Origin},
+    materialize::Materializer,
     prepare,
     unsettled::{Digest, Unsettled},
 };
 use crate::{
     consumer::{
         context::ERROR_PAUSE,
-        dispatch::{EventSize, Source},
+        dispatch::{Demand, EventSize, Offer, Source, Stock},
         pacer::Pacer,
     },
     model::{MAX_BATCH_SIZE, Position},
-    store::{Result, Subscription},
+    store::{Result, StoredEvent, Subscription, WithData},
 };
 
-/// After a crash the next leader reads this much again, and finds the deliveries there.
-const SAVE_INTERVAL: Duration = Duration::from_millis(250);
+/// How often to ask whether the open deliveries have ended, so that ordered calls can be direct again.
+const ROUTE_POLL: Duration = Duration::from_millis(10);
 
 pub(super) struct Discovery {
     pub term: Arc<Term>,
     pub unsettled: Unsettled,
-    pub look_ahead: LookAhead,
     pub materializer: Materializer,
     /// See [`Self::safe_end`].
     pub swept_through: Position,
@@ -43,10 +44,11 @@ pub(super) struct Discovery {
     last_page_was_full: bool,
     next_page: Next,
     document: watch::Receiver<Arc<Subscription>>,
-    /// The cursor and the mark as stored, and since when.
-    saved: (Position, Position, Instant),
-    /// A write failed, and may have moved the stored cursor all the same.
-    unsure: bool,
+    look_ahead: LookAhead,
+    handover: Handover,
+    ordered_calls: OrderedCalls,
+    /// Pending deliveries are yet to be stored. Nothing more is read until they are, which bounds them.
+    pub awaits_checkpoint: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -58,21 +60,18 @@ enum Next {
 
 pub(super) async fn run(term: Arc<Term>) {
     let Some(subscription) = prepare::run(&term).await else { return };
+    *term.checkpoints.lock().await = Checkpoints::new(&subscription);
     let mut discovery = Discovery::new(term.clone(), subscription);
     let mut page_is_due = true;
     loop {
         if let Err(error) = term.discovery_step.run(discovery.step(page_is_due)).await {
             term.context.log_failure("discovery", &error);
-            discovery.unsure = true;
             term.dispatch.discovery_has_more(false);
             term.wait(sleep(ERROR_PAUSE)).await;
         }
         if !term.wait(async { page_is_due = discovery.wait().await }).await {
             break;
         }
-    }
-    if let Err(error) = discovery.save().await {
-        tracing::warn!(subscription = %term.context.key, %error, "the last cursor was not stored");
     }
 }
 
@@ -102,11 +101,12 @@ pub(super) async fn watch(term: Arc<Term>) {
 impl Discovery {
     fn new(term: Arc<Term>, subscription: Subscription) -> Self {
         let restored_through = subscription.restored_through();
+        let handover = Handover::new(&term, &subscription);
         let Subscription { cursor, settled, .. } = subscription;
         let now = Instant::now();
-        let mut unsettled = Unsettled::new(settled.clone(), term.context.tuning().settle_lag);
+        let mut unsettled = Unsettled::new(settled, term.context.tuning().settle_lag);
         unsettled.stay_behind_clock_until(restored_through, now);
-        unsettled.advance(cursor.clone(), None, now);
+        unsettled.advance_over_unknown(cursor, now);
         Self {
             unsettled,
             look_ahead: LookAhead::new(),
@@ -118,18 +118,19 @@ impl Discovery {
             last_page_was_full: false,
             next_page: Next::At(now),
             document: term.context.document.clone(),
-            saved: (cursor, settled, now),
-            unsure: false,
+            handover,
+            ordered_calls: OrderedCalls::default(),
+            awaits_checkpoint: false,
             term,
         }
     }
 
     async fn step(&mut self, page_is_due: bool) -> Result<()> {
-        if self.unsure {
-            self.catch_up().await?;
-        }
-        if page_is_due {
+        if self.store_pending().await? && page_is_due {
             self.next_page = self.page().await?;
+        }
+        if !self.store_pending().await? {
+            return Ok(());
         }
         self.unsettled.follow_clock(self.term.context.store.now(), Instant::now());
         if let Some(range) = self.unsettled.due(Instant::now())
@@ -137,17 +138,20 @@ impl Discovery {
         {
             self.term.wait(sleep(ERROR_PAUSE)).await;
         }
-        if self.next_save().is_some_and(|at| at <= Instant::now()) {
-            self.save().await?;
-        }
         Ok(())
     }
 
-    /// True if it is time for a page, false if only for a sweep or a save.
+    /// False if the lease is lost or in doubt.
+    pub async fn store_pending(&mut self) -> Result<bool> {
+        self.awaits_checkpoint = self.awaits_checkpoint && !self.term.checkpoint().await?;
+        Ok(!self.awaits_checkpoint)
+    }
+
+    /// True if it is time for a page, false if only for a sweep.
     async fn wait(&mut self) -> bool {
         let (term, next_page) = (self.term.clone(), self.next_page);
         let (Next::At(poll) | Next::OfferOr(_, poll)) = next_page;
-        let chore = [self.unsettled.next_sweep(), self.next_save()].into_iter().flatten().min();
+        let sweep = self.unsettled.next_sweep();
         let offer = async {
             let Next::OfferOr(source, _) = next_page else { return None };
             Some(term.dispatch.next_offer(source).await)
@@ -164,23 +168,42 @@ impl Discovery {
         tokio::select! {
             biased;
             () = page => true,
-            () = until(chore.unwrap_or(poll)) => false,
+            () = until(sweep.unwrap_or(poll)) => false,
         }
+    }
+
+    async fn route(&mut self, subscription: &Subscription, demand: Demand) -> Result<Route> {
+        if self.handover.covers(&self.term, self.unsettled.cursor()).await? {
+            return Ok(Route::Handover);
+        }
+        let Some(ordering) = subscription.settings.ordering() else { return Ok(Route::Direct) };
+        // Each delivery that is reserved for a canary would end the direct calls.
+        if demand.stock != Stock::Nobody || self.materializer.has_canary(subscription).await? {
+            return Ok(Route::Pending);
+        }
+        self.ordered_calls.route(&self.term, &ordering).await
     }
 
     async fn page(&mut self) -> Result<Next> {
         let (context, dispatch) = (self.term.context.clone(), self.term.dispatch.clone());
         let subscription = context.subscription();
-        let (settings, ordered) =
-            (&subscription.settings, subscription.settings.ordering().is_some());
-        let demand = dispatch.demand();
+        let (settings, ordering) = (&subscription.settings, subscription.settings.ordering());
+        let (ordered, mut demand) = (ordering.is_some(), dispatch.demand());
+        let route = self.route(&subscription, demand).await?;
+        match route {
+            Route::Direct => {}
+            Route::Pending | Route::Handover => demand.stock = Stock::AllReplicas,
+            Route::Wait => return Ok(Next::At(self.next_poll().max(Instant::now() + ROUTE_POLL))),
+        }
         let for_others = self.look_ahead.room(&self.term, settings, demand).await?;
-        let source = Source::NewEvents { overtaking: !self.look_ahead.is_empty() };
-        let offer = dispatch.offer(source);
+        let source = Source::NewEvents { overtaking: !ordered && !self.look_ahead.is_empty() };
+        let is_direct = route == Route::Direct;
+        let offer = if is_direct { dispatch.offer(source) } else { Offer::default() };
         let own = offer.total;
         if own + for_others == 0 {
-            dispatch.discovery_has_more(true);
-            return Ok(Next::OfferOr(source, self.next_poll()));
+            dispatch.discovery_has_more(is_direct);
+            let poll = self.next_poll();
+            return Ok(if is_direct { Next::OfferOr(source, poll) } else { Next::At(poll) });
         }
 
         let through = match ordered {
@@ -209,8 +232,9 @@ impl Discovery {
             true => Some(self.event_size.reserve(&dispatch, limit, self.last_page_was_full).await),
             false => None,
         };
-        let budget = room.as_ref().map(|room| room.budget);
-        let page = context.store.read_page(topic, after, through.as_ref(), limit, budget).await?;
+        let keys = ordering.as_ref().filter(|_| own > 0);
+        let data = room.as_ref().map(|room| WithData { budget: room.budget, keys });
+        let page = context.store.read_page(topic, after, through.as_ref(), limit, data).await?;
         let reserved = room.map(|room| room.reserved);
         let more = page.events.len() == limit || !page.complete;
         self.last_page_was_full = more;
@@ -223,20 +247,20 @@ impl Discovery {
                 return Ok(Next::At(read));
             }
         }
-        dispatch.discovery_has_more(more);
-        if !more && let Some(through) = through.filter(|_| count == 0) {
-            self.unsettled.advance(through, Some(Digest::default()), read); // it has expired since
-        }
-        if let Some(last) = page.events.last().map(|event| event.position.clone()) {
+        dispatch.discovery_has_more(more && is_direct);
+        // With no events, the one at `through` has expired since it was seen.
+        if let Some(last) = page.events.last().map(|event| event.position.clone()).or(through) {
             let digest = Digest::of(page.events.iter().map(|event| &event.position));
-            let origin = Origin::Page { offer, reserved };
-            let written = self.materializer.write(&subscription, page.events, origin, &last);
-            let Some(written) = written.await? else {
-                return Ok(Next::At(read + ERROR_PAUSE));
+            let events = match route {
+                Route::Handover => self.without_delivery(page.events).await?,
+                _ => page.events,
             };
-            self.look_ahead.added(written.pending);
-            // With no digest, the sweep looks at each delivery.
-            self.unsettled.advance(last, (!written.collided).then_some(digest), read);
+            let work = self.materializer.deliveries(&subscription, &events).await?;
+            drop(reserved);
+            self.awaits_checkpoint =
+                dispatch.add_page(&offer, ordering.as_ref(), (work, events), last.clone());
+            let age = context.store.now().saturating_duration_since(last.time());
+            self.unsettled.advance(last, digest, age, read);
             self.pacer.found(count);
         }
         Ok(Next::At(match more {
@@ -253,40 +277,12 @@ impl Discovery {
         Instant::now() + self.pacer.wait(context.tuning().poll_interval)
     }
 
-    fn is_saved(&self) -> bool {
-        (&self.saved.0, &self.saved.1) == (self.unsettled.cursor(), self.unsettled.settled())
-    }
-
-    fn next_save(&self) -> Option<Instant> {
-        (!self.is_saved()).then(|| self.saved.2 + SAVE_INTERVAL)
-    }
-
-    async fn save(&mut self) -> Result<()> {
-        if self.is_saved() {
-            return Ok(());
-        }
-        let Term { context, token, .. } = &*self.term;
-        let (cursor, settled) = (self.unsettled.cursor(), self.unsettled.settled());
-        if context.store.save_progress(&context.key, token, cursor, settled).await? {
-            self.saved = (cursor.clone(), settled.clone(), Instant::now());
-        } else {
-            self.saved.2 = Instant::now();
-            self.catch_up().await?;
-        }
-        Ok(())
-    }
-
-    /// Adopts a stored cursor that is ahead, or ends the term if the lease has gone.
-    async fn catch_up(&mut self) -> Result<()> {
-        let Term { context, token, ended, .. } = &*self.term;
-        match context.store.subscription(&context.key).await? {
-            Some(stored) if stored.lease.token.as_ref() == Some(token) => {
-                self.unsettled.advance(stored.cursor, None, Instant::now());
-            }
-            _ => ended.cancel(),
-        }
-        self.unsure = false;
-        Ok(())
+    async fn without_delivery(&self, mut events: Vec<StoredEvent>) -> Result<Vec<StoredEvent>> {
+        let (context, positions): (_, Vec<_>) =
+            (&self.term.context, events.iter().map(|event| &event.position).collect());
+        let missing = context.store.without_delivery(&context.key, &positions).await?;
+        events.retain(|event| missing.contains(&event.position.event_id));
+        Ok(events)
     }
 }
 

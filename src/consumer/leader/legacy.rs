@@ -1,7 +1,10 @@
 //! Discovers events with no `sequence`, and cleans up after them. Where a topic has none, this is
 //! one index probe at each cleanup.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep};
 
@@ -82,6 +85,7 @@ impl Legacy {
             0 => None,
             _ => Some(store.has_legacy_index().await?),
         };
+        self.term.has_legacy_events.store(self.indexed.is_some(), Relaxed);
         let require_expiry = options.tuning.history_retention.is_some();
         while self.may_have_deliveries
             && !self.term.ended.is_cancelled()

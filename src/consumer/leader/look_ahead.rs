@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::Term;
 use crate::{
-    consumer::dispatch::Demand,
+    consumer::dispatch::{Demand, Stock},
     model::{LOOK_AHEAD, Settings},
     store::Result,
 };
@@ -34,24 +34,22 @@ impl LookAhead {
         self.waiting == 0
     }
 
-    pub fn added(&mut self, deliveries: usize) {
-        self.waiting += deliveries;
-    }
-
-    /// How many pending deliveries to add. A fast leader adds only what other replicas take, since
-    /// claiming one back costs it a write more than inserting it claimed.
+    /// How many pending deliveries to add. A leader that calls directly adds only what other replicas
+    /// take, since a pending delivery costs MongoDB three writes and a direct call almost none.
     pub async fn room(
         &mut self,
         term: &Term,
         settings: &Settings,
         demand: Demand,
     ) -> Result<usize> {
+        self.waiting += term.added_pending.swap(0, Relaxed);
         let usual = (LOOK_AHEAD / settings.batch_size.unwrap_or(1) as usize).max(SMALLEST);
         let full = usual << demand.doublings;
         let claimed_here = demand.pending_claims != self.pending_claims;
         let stale = |at: Instant| {
             !self.is_empty()
-                && (at.elapsed() >= RECOUNT_INTERVAL || claimed_here && !demand.is_fast)
+                && (at.elapsed() >= RECOUNT_INTERVAL
+                    || claimed_here && demand.stock == Stock::AllReplicas)
         };
         if self.counted.is_none_or(stale) {
             self.waiting = term.context.store.count_due(&term.context.key, full).await?;
@@ -62,11 +60,15 @@ impl LookAhead {
                 self.taken_by_others = (self.taken_by_others * 2).min(usual);
             }
         }
-        let target = if demand.is_fast { self.taken_by_others } else { full };
+        let target = match demand.stock {
+            Stock::Nobody => 0,
+            Stock::OtherReplicas => self.taken_by_others,
+            Stock::AllReplicas => full,
+        };
         let room = target.saturating_sub(self.waiting);
         // It is topped up by quarters, so that inserts stay grouped.
         let room = if room >= target / 4 { room } else { 0 };
-        term.look_ahead_is_full.store(room == 0, Relaxed);
+        term.look_ahead_is_full.store(room == 0 && target > 0, Relaxed);
         Ok(room)
     }
 }

@@ -1,5 +1,7 @@
 //! The work that only the holder of the discovery lease does.
 
+mod checkpoint;
+mod direct;
 mod discovery;
 mod legacy;
 mod look_ahead;
@@ -15,7 +17,7 @@ use std::{
     sync::{
         Arc, Weak,
         atomic::{
-            AtomicBool,
+            AtomicBool, AtomicUsize,
             Ordering::{Acquire, Relaxed},
         },
     },
@@ -30,21 +32,23 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use self::checkpoint::Checkpoints;
 use super::{
     context::{Context, ERROR_PAUSE},
     dispatch::Dispatch,
 };
 use crate::{
-    model::LockToken,
+    model::{LockToken, Position},
     store::{CALL_DEADLINE, LEASE_DURATION, Result, Subscription},
 };
 
-/// A leader gives up when discovery or ordering has not finished a step for this long. It leaves time
+/// A leader gives up when discovery, ordering or a checkpoint has not finished a step for this long. It leaves time
 /// for one call to miss its deadline and be made again.
 const LONGEST_STEP: Duration = CALL_DEADLINE.saturating_add(Duration::from_secs(5));
 /// It gives up sooner when a step fails again this long after its first failure.
 const LONGEST_FAILING: Duration = Duration::from_secs(10);
-/// At the end of a term, tasks that are still waiting for MongoDB after this long are dropped.
+/// At the end of a term, tasks that are still waiting for MongoDB after this long are dropped. The last
+/// checkpoint then gets as long again.
 const LONGEST_END: Duration = Duration::from_secs(5);
 
 /// The leader's tasks, for as long as one token holds the lease. Dropping it drops them.
@@ -58,15 +62,24 @@ pub(super) struct Term {
     context: Arc<Context>,
     dispatch: Arc<Dispatch>,
     token: LockToken,
+    /// The leader before this one did not release the lease, so it may have made unrecorded calls.
+    follows_crash: bool,
     /// When the last answered renewal was sent.
     renewed: Mutex<Instant>,
     ended: CancellationToken,
     /// Events with no sequence come first, so ordering waits until their first page is queued.
     legacy_queued: CancellationToken,
+    has_legacy_events: AtomicBool,
+    checkpoints: tokio::sync::Mutex<Checkpoints>,
+    /// How far the sweeps let the settled mark move.
+    settled: Mutex<Position>,
+    /// The pending deliveries that checkpoints have stored since the look-ahead last asked.
+    added_pending: AtomicUsize,
     /// Set when discovery begins.
     prepared: AtomicBool,
     discovery_step: Step,
     ordering_step: Step,
+    checkpoint_step: Step,
     /// Wakes discovery before its next poll.
     new_events: Notify,
     /// Set by the task that watches the change stream, while one is open.
@@ -146,11 +159,11 @@ impl fmt::Display for Fault {
 }
 
 impl Leadership {
-    /// `asked` is when the write that took the lease was sent.
+    /// `seen` is the subscription before its lease was taken, and `asked` is when that write was sent.
     pub fn begin(
         context: &Arc<Context>,
         dispatch: &Arc<Dispatch>,
-        subscription: &Subscription,
+        (seen, subscription): (&Subscription, &Subscription),
         asked: Instant,
         stopping: &CancellationToken,
     ) -> Option<Self> {
@@ -158,12 +171,18 @@ impl Leadership {
             context: context.clone(),
             dispatch: dispatch.clone(),
             token: subscription.lease.token.clone()?,
+            follows_crash: seen.last_leader_crashed(),
             renewed: Mutex::new(asked),
+            has_legacy_events: false.into(),
+            checkpoints: Checkpoints::new(subscription).into(),
+            settled: Position::start().into(),
+            added_pending: 0.into(),
             ended: stopping.child_token(),
             legacy_queued: CancellationToken::new(),
             prepared: false.into(),
             discovery_step: Step::default(),
             ordering_step: Step::default(),
+            checkpoint_step: Step::default(),
             new_events: Notify::new(),
             is_streaming: false.into(),
             look_ahead_is_full: false.into(),
@@ -172,6 +191,7 @@ impl Leadership {
         let mut tasks = JoinSet::new();
         tasks.spawn(legacy::run(term.clone(), subscription.legacy_cursor()));
         tasks.spawn(discovery::run(term.clone()));
+        tasks.spawn(checkpoint::run(term.clone()));
         tasks.spawn(sequencer::run(term.clone()));
         tasks.spawn(maintenance::reap(term.clone()));
         tasks.spawn(maintenance::clean(term.clone()));
@@ -180,7 +200,9 @@ impl Leadership {
         if context.tuning().change_stream {
             tasks.spawn(discovery::watch(term.clone()));
         }
-        Some(Self { term, tasks })
+        let leadership = Self { term, tasks };
+        leadership.renewed(asked);
+        Some(leadership)
     }
 
     pub fn term(&self) -> Weak<Term> {
@@ -193,23 +215,33 @@ impl Leadership {
 
     pub fn renewed(&self, asked: Instant) {
         *self.term.renewed.lock() = asked;
+        self.term.dispatch.lead_until(Some((asked + LEASE_DURATION).into_std()));
     }
 
     pub fn fault(&mut self) -> Option<Fault> {
         let crash = std::iter::from_fn(|| self.tasks.try_join_next()).find_map(|ended| ended.err());
-        let steps =
-            [("discovery", &self.term.discovery_step), ("ordering", &self.term.ordering_step)];
+        let steps = [
+            ("discovery", &self.term.discovery_step),
+            ("ordering", &self.term.ordering_step),
+            ("storing checkpoints", &self.term.checkpoint_step),
+        ];
         let stuck = |(task, step): (_, &Step)| Some(Fault::Stuck(task, step.stuck_for()?));
         crash.map(Fault::Crashed).or(steps.into_iter().find_map(stuck))
     }
 
-    pub async fn end(mut self) -> LockToken {
+    pub async fn end(mut self) -> EndedTerm {
         self.term.ended.cancel();
         timeout(LONGEST_END, async { while self.tasks.join_next().await.is_some() {} }).await.ok();
         self.tasks.shutdown().await;
-        self.term.dispatch.discovery_has_more(false);
-        self.term.token.clone()
+        let recorded_all = self.term.last_checkpoint(LONGEST_END).await;
+        EndedTerm { token: self.term.token.clone(), recorded_all }
     }
+}
+
+pub(super) struct EndedTerm {
+    pub token: LockToken,
+    /// Every call that this leader made is stored.
+    pub recorded_all: bool,
 }
 
 impl Term {
@@ -221,6 +253,12 @@ impl Term {
     /// Whether discovery has begun. Until then the settled mark may still move back.
     fn is_prepared(&self) -> bool {
         self.prepared.load(Acquire)
+    }
+
+    fn mark_may_move_to(&self, position: &Position) {
+        if std::mem::replace(&mut *self.settled.lock(), position.clone()) != *position {
+            self.dispatch.want_checkpoint();
+        }
     }
 
     /// False while the lease may have run out. If a renewal then succeeds, nobody came between.

@@ -4,7 +4,7 @@
 
 use tokio::time::Instant;
 
-use super::{discovery::Discovery, materialize::Origin, unsettled::SweepRange};
+use super::{discovery::Discovery, unsettled::SweepRange};
 use crate::{consumer::context::Context, model::Position, store::Result};
 
 impl Discovery {
@@ -18,19 +18,27 @@ impl Discovery {
         let findings = self.unsettled.divide(&range, &found);
 
         let unexpected = findings.iter().filter(|it| !it.as_expected).flat_map(|it| it.events);
-        let doubtful: Vec<_> = unexpected.collect();
+        let mut doubtful: Vec<_> = unexpected.collect();
+        if !doubtful.is_empty() {
+            let Some(unrecorded) = self.term.unrecorded_ids().await? else { return Ok(false) };
+            doubtful.retain(|event| !unrecorded.contains(&event.event_id));
+        }
         let late = store.without_delivery(key, &doubtful).await?;
         if !late.is_empty() {
             let mut events = store.load_event_times(&late.iter().collect::<Vec<_>>()).await?;
             events.sort_by(|left, right| left.position.cmp(&right.position));
-            let (subscription, cursor) = (context.subscription(), self.unsettled.cursor());
-            let written = self.materializer.write(&subscription, events, Origin::Sweep, cursor);
-            let Some(written) = written.await? else { return Ok(false) };
-            self.look_ahead.added(written.pending);
+            let subscription = context.subscription();
+            let work = self.materializer.deliveries(&subscription, &events).await?;
+            self.term.dispatch.add_late(work, subscription.settings.ordering().is_some());
             context.stats.late_events.inc_by(late.len() as u64);
             tracing::debug!(subscription = %key, count = late.len(), "found late events");
+            self.awaits_checkpoint = true;
+            if !self.store_pending().await? {
+                return Ok(false);
+            }
         }
         self.unsettled.swept(&findings, began);
+        self.term.mark_may_move_to(self.unsettled.settled());
         self.term.discovery_step.advanced();
         Ok(true)
     }

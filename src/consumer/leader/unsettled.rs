@@ -21,6 +21,8 @@ const SEGMENT_EVENTS: usize = 1024;
 const SEGMENT_AGE: Duration = Duration::from_secs(2);
 /// Most late events lost a race by milliseconds.
 const FIRST_SWEEP_AFTER: Duration = Duration::from_millis(200);
+/// Events with a stamp this old when they are read have had that time already. Stamps have whole seconds.
+const BACKLOG_AGE: Duration = Duration::from_secs(2);
 /// Later sweeps repeat at this interval. Where that would pass the rate below, about 0.5% of a
 /// core, they thin out as a segment ages.
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_secs(2);
@@ -62,6 +64,8 @@ struct Segment {
     opened: Instant,
     /// When the cursor was known to have reached `through`.
     read: Instant,
+    /// The age of its newest stamp at that time. A clock can jump, so this only spaces the sweeps.
+    age_when_read: Duration,
     /// When the last sweep of it began.
     swept: Option<Instant>,
 }
@@ -111,9 +115,9 @@ impl Unsettled {
         let Some(behind) = self.behind_clock.take_if(|it| it.next_step <= now) else { return };
         let present = Position::before(server_time);
         if present.sequence > behind.until {
-            return self.advance(behind.cursor, None, now);
+            return self.advance_over_unknown(behind.cursor, now);
         }
-        self.advance(present.min(behind.cursor.clone()), None, now);
+        self.advance_over_unknown(present.min(behind.cursor.clone()), now);
         self.behind_clock = Some(BehindClock { next_step: now + FOLLOW_CLOCK_INTERVAL, ..behind });
     }
 
@@ -126,27 +130,37 @@ impl Unsettled {
         self.behind_clock.as_ref().map_or(last, |behind| &behind.cursor)
     }
 
-    /// Moves the cursor over events with this digest, or over unknown ones.
-    pub fn advance(&mut self, through: Position, digest: Option<Digest>, now: Instant) {
+    /// Moves the cursor over events that may or may not have deliveries.
+    pub fn advance_over_unknown(&mut self, through: Position, now: Instant) {
+        self.push(through, None, Duration::ZERO, now);
+    }
+
+    /// Moves the cursor over a page with this digest. `age` is that of its last event's stamp.
+    pub fn advance(&mut self, through: Position, digest: Digest, age: Duration, now: Instant) {
+        self.push(through, Some(digest), age, now);
+    }
+
+    fn push(&mut self, through: Position, digest: Option<Digest>, age: Duration, now: Instant) {
         if through <= *self.cursor() {
             return;
         }
+        let new =
+            Segment { through, digest, opened: now, read: now, age_when_read: age, swept: None };
         if let Some(behind) = &mut self.behind_clock {
-            behind.cursor = through;
+            behind.cursor = new.through;
         } else if let Some(last) = self.segments.back_mut()
             && let (Some(known), Some(more)) = (last.digest, digest)
             && known.count < SEGMENT_EVENTS
             && now - last.opened < SEGMENT_AGE
         {
-            *last = Segment { through, digest: Some(known.plus(more)), read: now, ..*last };
+            *last = Segment {
+                digest: Some(known.plus(more)),
+                opened: last.opened,
+                swept: last.swept,
+                ..new
+            };
         } else {
-            self.segments.push_back(Segment {
-                through,
-                digest,
-                opened: now,
-                read: now,
-                swept: None,
-            });
+            self.segments.push_back(new);
         }
     }
 
@@ -155,12 +169,17 @@ impl Unsettled {
         let events: usize = self.segments.iter().map(Segment::size).sum();
         let affordable = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
         self.segments.iter().map(move |segment| {
-            let Some(swept) = segment.swept else { return segment.opened + FIRST_SWEEP_AFTER };
-            if swept < segment.read {
-                return swept + FIRST_SWEEP_AFTER;
-            }
+            let swept = match segment.swept {
+                swept if segment.age_when_read >= BACKLOG_AGE => {
+                    swept.unwrap_or(segment.read).max(segment.read)
+                }
+                None => return segment.opened + FIRST_SWEEP_AFTER,
+                Some(swept) if swept < segment.read => return swept + FIRST_SWEEP_AFTER,
+                Some(swept) => swept,
+            };
             let age = swept - segment.read;
-            let next = swept + affordable.min(age * 3).max(SHORTEST_SWEEP_INTERVAL);
+            let pause = affordable.min((segment.age_when_read + age) * 3);
+            let next = swept + pause.max(SHORTEST_SWEEP_INTERVAL);
             // The last sweep is not put off for long, since cleanup waits for it.
             let last = segment.read + self.lag + SHORTEST_SWEEP_INTERVAL.min(self.lag);
             if age < self.lag { next.min(last) } else { next }
@@ -283,7 +302,7 @@ mod tests {
     fn an_expired_event_does_not_hide_a_late_one() {
         let (now, seen) = (Instant::now(), positions([1, 3]));
         let mut unsettled = Unsettled::new(Position::start(), LAG);
-        unsettled.advance(seen[1].clone(), Some(Digest::of(&seen)), now);
+        unsettled.advance(seen[1].clone(), Digest::of(&seen), Duration::ZERO, now);
         assert!(sweep(&mut unsettled, &seen, now + Duration::from_secs(1)));
         assert!(!sweep(&mut unsettled, &positions([2, 3]), now + Duration::from_secs(5)));
     }
@@ -292,10 +311,11 @@ mod tests {
     fn the_mark_moves_only_after_a_sweep_that_began_a_full_lag_later() {
         let (now, seen) = (Instant::now(), positions([1, 2]));
         let mut unsettled = Unsettled::new(Position::start(), LAG);
-        unsettled.advance(seen[0].clone(), Some(Digest::of(&seen[..1])), now);
+        unsettled.advance(seen[0].clone(), Digest::of(&seen[..1]), Duration::ZERO, now);
         unsettled.advance(
             seen[1].clone(),
-            Some(Digest::of(&seen[1..])),
+            Digest::of(&seen[1..]),
+            Duration::ZERO,
             now + Duration::from_secs(10),
         );
         sweep(&mut unsettled, &seen, now + LAG - Duration::from_secs(3));
@@ -310,7 +330,7 @@ mod tests {
         let (start, cursor) = (Instant::now(), Position::before(at(3600)));
         let mut unsettled = Unsettled::new(Position::start(), LAG);
         unsettled.stay_behind_clock_until(Some(cursor.sequence), start);
-        unsettled.advance(cursor.clone(), None, start);
+        unsettled.advance_over_unknown(cursor.clone(), start);
         for second in (10..3800).step_by(10) {
             let now = start + Duration::from_secs(second);
             unsettled.follow_clock(at(second), now);
@@ -327,7 +347,7 @@ mod tests {
     fn an_unknown_range_of_any_size_is_checked_piece_by_piece() {
         let (now, topic) = (Instant::now(), positions(1..=20_000));
         let mut unsettled = Unsettled::new(Position::start(), LAG);
-        unsettled.advance(topic[19_999].clone(), None, now);
+        unsettled.advance_over_unknown(topic[19_999].clone(), now);
         let soon = now + Duration::from_secs(1);
         while unsettled.due(soon).is_some() {
             assert!(!sweep(&mut unsettled, &topic, soon));

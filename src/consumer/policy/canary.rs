@@ -65,15 +65,14 @@ pub struct Reservations {
 }
 
 impl Reservations {
-    /// If it reserves this new delivery, it makes it due later for all but the canary.
-    pub fn consider(&mut self, delivery: &mut OpenDelivery, now: Instant) -> bool {
+    /// If it reserves the next new delivery, it makes that due later for all but the canary.
+    pub fn consider(&mut self, due: &mut DateTime, now: Instant) -> bool {
         let reserve = !self.reserved_the_one_before
             && self.last.is_none_or(|last| now >= last + RESERVATION_INTERVAL);
         self.reserved_the_one_before = reserve;
         if reserve {
             self.last = Some(now);
-            delivery.next_attempt_at =
-                delivery.next_attempt_at.saturating_add_duration(RESERVED_FOR);
+            *due = due.saturating_add_duration(RESERVED_FOR);
         }
         reserve
     }

@@ -7,7 +7,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::Supervisor;
 use crate::{
-    consumer::{context::ERROR_PAUSE, dispatch::Dispatch, leader::Leadership},
+    consumer::{
+        context::{Context, ERROR_PAUSE},
+        dispatch::Dispatch,
+        leader::{EndedTerm, Leadership},
+    },
     model::LockToken,
     store::{Result, Subscription},
 };
@@ -107,31 +111,35 @@ impl LeaseKeeper<'_> {
                 return self.finish_seek(taken.lease.token).await;
             }
             self.leadership =
-                Leadership::begin(context, self.dispatch, &taken, asked, self.stopping);
+                Leadership::begin(context, self.dispatch, (&seen, &taken), asked, self.stopping);
             self.supervisor.show_leadership(self.leadership.as_ref());
         }
         Ok(())
     }
 
-    async fn stop_leading(&mut self) -> Option<LockToken> {
-        let token = self.leadership.take()?.end().await;
+    async fn stop_leading(&mut self) -> Option<EndedTerm> {
+        let ended = self.leadership.take()?.end().await;
         self.supervisor.show_leadership(None);
         self.dispatch.pending_due.ring();
-        Some(token)
+        Some(ended)
     }
 
     async fn resign(&mut self) {
-        let context = &self.supervisor.context;
-        if let Some(token) = self.stop_leading().await
-            && let Err(error) = context.store.release_lease(&context.key, &token).await
-        {
-            tracing::warn!(subscription = %context.key, %error, "the lease is left to expire");
+        let Context { store, key, .. } = &*self.supervisor.context;
+        let Some(EndedTerm { token, recorded_all }) = self.stop_leading().await else { return };
+        let freed = match recorded_all {
+            true => store.release_lease(key, &token).await,
+            false => store.expire_lease(key, &token).await,
+        };
+        if let Err(error) = freed {
+            tracing::warn!(subscription = %key, %error, "the lease is left to expire");
         }
     }
 
     /// Carries out a recorded seek, in place of leading. It frees the lease when it is over.
     async fn finish_seek(&mut self, just_taken: Option<LockToken>) -> Result<()> {
-        let Some(token) = self.stop_leading().await.or(just_taken) else { return Ok(()) };
+        let held = self.stop_leading().await.map(|ended| ended.token);
+        let Some(token) = held.or(just_taken) else { return Ok(()) };
         let Supervisor { context, health, .. } = self.supervisor;
         tracing::info!(subscription = %context.key, "seeking");
         let go_on = |_| {

@@ -15,6 +15,7 @@ async fn settings_and_cursors(db: &TestDb) -> Vec<Document> {
             "inherited",
             "updatedAt",
             "lastInsert",
+            "nodeLeaseEnd",
         ]
         .iter()
         .any(|it| name.starts_with(it))

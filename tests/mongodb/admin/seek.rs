@@ -114,7 +114,8 @@ async fn a_running_worker_finishes_a_seek_whose_command_was_killed() {
 #[tokio::test]
 async fn a_seek_killed_with_no_worker_is_finished_by_the_next_and_refused_under_node() {
     let db = ten_minutes().await;
-    db.consume_all(quick(), |_| false).await;
+    // With no retries, each event has a delivery of its own.
+    db.consume_all(quick().max_retries(0), |_| false).await;
     let set = async |suffix, filter, fields| {
         db.collection(suffix).update_one(filter, doc! {"$set": fields}).await.unwrap()
     };
@@ -126,7 +127,7 @@ async fn a_seek_killed_with_no_worker_is_finished_by_the_next_and_refused_under_
     command.kill().await.unwrap();
     set("deliveries", doc! {"eventId": "e7"}, doc! {"lockedUntil": past}).await;
     set("subscriptions", doc! {}, doc! {"discoveryLockedUntil": past}).await;
-    drain(&db, quick()).await.assert_once_each(6..10);
+    drain(&db, quick().max_retries(0)).await.assert_once_each(6..10);
 
     set(
         "subscriptions",

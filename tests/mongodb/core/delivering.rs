@@ -109,7 +109,7 @@ async fn a_call_that_outlasts_its_lock_is_kept_alive() {
     listener.tuning.lock_timeout = Duration::from_secs(6);
     let (pulse, release) = (db.pulse().await, CancellationToken::new());
     inbox.hold_until(&pulse, listener, &release).await;
-    inbox.wait_calls(1).await;
+    db.wait_status("v2-processing", 1).await;
     let first_deadline = *db.delivery(&id).await.get_datetime("lockedUntil").unwrap();
     let beyond = doc! {"heartbeatAt": {"$gt": first_deadline}};
     until_equal("renewed locks", 1, async || db.count("deliveries", beyond.clone()).await).await;
@@ -126,7 +126,7 @@ async fn a_handler_whose_lock_was_reaped_cannot_end_the_next_claim() {
     let mut never_renews = quick();
     never_renews.tuning.lock_timeout = Duration::from_secs(3600);
     let stopping = inbox.hold_until(&stale, never_renews, &release_stale).await;
-    inbox.wait_calls(1).await;
+    db.wait_status("v2-processing", 1).await;
     let stopped = tokio::spawn(async move { stopping.unsubscribe().await });
     let expire = doc! {"$set": {"lockedUntil": DateTime::from_millis(0)}};
     db.collection("deliveries").update_one(doc! {}, expire).await.unwrap();

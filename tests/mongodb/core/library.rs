@@ -146,7 +146,7 @@ async fn closing_finishes_calls_in_flight_and_hands_back_the_rest() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     db.publish(0..3000).await;
     let (pulse, release) = (db.pulse().await, CancellationToken::new());
-    // The quick calls make it claim ahead of the slow ones.
+    // The quick calls make it read ahead of the slow ones.
     let held = release.clone();
     let answer = move |event: Received<Numbered>| {
         let held = held.clone();
@@ -158,10 +158,7 @@ async fn closing_finishes_calls_in_flight_and_hands_back_the_rest() {
         }
     };
     inbox.subscribe(&pulse, quick(), answer).await;
-    eventually("claims ahead", async || {
-        Some(db.backlog().await.in_flight).filter(|it| *it > 116).ok_or("none")
-    })
-    .await;
+    inbox.wait_calls(116).await;
     let closing = tokio::spawn(async move { pulse.close().await });
     until_equal("the lease to be held", false, async || {
         db.subscription().await.lease.is_held(db.store.now())

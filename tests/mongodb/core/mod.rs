@@ -2,6 +2,7 @@
 
 mod batches;
 mod canaries;
+mod checkpoints;
 mod delivering;
 mod discovering;
 mod indexes;

@@ -158,6 +158,46 @@ async fn each_reaps_the_others_locks_and_leadership_passes_both_ways() {
 
 #[tokio::test]
 #[ignore = "needs Node Pulse: make interop"]
+async fn node_takes_over_from_a_worker_that_crashed_between_checkpoints_and_misses_nothing() {
+    const EVENTS: u32 = 3000;
+    for options in Node::receivers().await {
+        let db = TestDb::new().await;
+        db.publish(0..EVENTS).await;
+        let fails_or_hangs = async |request: Request| match request.n() % 100 {
+            7 => axum::http::StatusCode::INTERNAL_SERVER_ERROR,
+            50 if request.n() < 1000 => std::future::pending().await,
+            _ => axum::http::StatusCode::OK,
+        };
+        let sink = Sink::start(fails_or_hangs).await;
+        let mut spec =
+            json!({"sink": {"url": sink.url()}, "retryDelayMs": 10, "lockTimeoutMs": 3000});
+        spec["maxConcurrency"] = json!(64);
+        let mut worker = db.worker(spec);
+        sink.wait_requests(EVENTS as usize / 2).await;
+        worker.signal("KILL");
+        worker.exit().await;
+
+        let mut options = options;
+        options["configVersion"] = json!(1);
+        let node = Node::subscribe(&db, options, 0).await;
+        let dead = db.find("deliveries", doc! {"status": "v2-error"}).await.len();
+        let is_accepted = |n: &u32| n % 100 != 7 && (n % 100 != 50 || *n >= 1000);
+        let ours: Vec<_> = sink.requests().iter().map(Request::n).filter(is_accepted).collect();
+        until_equal("events that nobody has handled", dead, async || {
+            EVENTS as usize - BTreeSet::from_iter([ours.clone(), node.numbers()].concat()).len()
+        })
+        .await;
+        until_equal("the backlog", 0, async || db.backlog().await.total()).await;
+        println!(
+            "After our crash Node handled {} events; we had {}",
+            node.close().await.len(),
+            ours.len()
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Node Pulse: make interop"]
 async fn a_higher_version_from_either_side_wins() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let pulse = db.pulse().await;

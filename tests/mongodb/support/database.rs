@@ -117,12 +117,20 @@ impl TestDb {
             .unwrap()
     }
 
+    /// A success list counts as one delivery for each of its events.
     pub async fn count(&self, suffix: &str, filter: Document) -> u64 {
-        self.collection(suffix).count_documents(real_only(suffix, filter)).await.unwrap()
+        let each = doc! {"$cond": ["$successList", {"$size": "$eventIds"}, 1]};
+        let pipeline = [
+            doc! {"$match": real_only(suffix, filter)},
+            doc! {"$group": {"_id": null, "count": {"$sum": each}}},
+        ];
+        let mut sums = self.collection(suffix).aggregate(pipeline).await.unwrap();
+        sums.try_next().await.unwrap().map_or(0, |sum| sum.get_i32("count").unwrap() as u64)
     }
 
     pub async fn delivery(&self, event: &EventId) -> Document {
-        self.find("deliveries", doc! {"eventId": event}).await.pop().expect("no delivery")
+        let filter = doc! {"$or": [{"eventId": event}, {"eventIds": event}]};
+        self.find("deliveries", filter).await.pop().expect("no delivery")
     }
 
     /// Waits until exactly this many deliveries have the status, such as `v2-success`.

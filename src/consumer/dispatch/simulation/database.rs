@@ -7,6 +7,7 @@ use std::{
 
 use bson::{DateTime, Timestamp};
 
+use super::super::dispatcher::{Demand, Stock};
 use crate::model::{
     Among, LOOK_AHEAD, OpenDelivery, Ordering, Outcome, Position, Selection, Settings,
 };
@@ -50,24 +51,40 @@ impl Database {
         self.ordering.as_ref().map(|it| if *it == Ordering::Total { 0 } else { event % KEYS })
     }
 
+    /// The next delivery of the topic. Nobody can claim it yet.
+    pub fn open_next(&mut self, now: DateTime) -> OpenDelivery {
+        let first = self.undiscovered.start;
+        self.undiscovered.start = self.undiscovered.end.min(first + self.batch_size);
+        let last = self.undiscovered.start - 1;
+        let sequence = Timestamp { time: 1, increment: last };
+        let position = Position { sequence, event_id: last.to_string().as_str().into() };
+        let delivery = OpenDelivery::new(position, None, now);
+        self.open.insert(last, (first..last + 1, delivery.clone()));
+        delivery
+    }
+
+    pub fn any_is_due(&self, now: DateTime) -> bool {
+        !self.untried.is_empty() || self.failed.first().is_some_and(|(due, _)| *due <= now)
+    }
+
+    pub fn is_ordered(&self) -> bool {
+        self.ordering.is_some()
+    }
+
     /// Tops up the look-ahead.
-    pub fn discover(&mut self, doublings: u32, now: DateTime) {
-        if self.undiscovered.is_empty() {
-            return;
-        }
-        let target = (LOOK_AHEAD / self.batch_size as usize).max(32) << doublings;
+    pub fn discover(&mut self, demand: Demand, now: DateTime) {
+        let target = match demand.stock {
+            _ if self.undiscovered.is_empty() => return,
+            Stock::Nobody | Stock::OtherReplicas if !self.is_ordered() => 32,
+            _ => (LOOK_AHEAD / self.batch_size as usize).max(32) << demand.doublings,
+        };
         let mut due = match self.ordering {
             Some(_) => self.open.len(),
             None if self.untried.len() >= target * 3 / 4 => return,
             None => self.untried.len() + self.failed.range(..=(now, u32::MAX)).take(target).count(),
         };
         while due < target && !self.undiscovered.is_empty() {
-            let first = self.undiscovered.start;
-            self.undiscovered.start = self.undiscovered.end.min(first + self.batch_size);
-            let last = self.undiscovered.start - 1;
-            let sequence = Timestamp { time: 1, increment: last };
-            let position = Position { sequence, event_id: last.to_string().as_str().into() };
-            self.open.insert(last, (first..last + 1, OpenDelivery::new(position, None, now)));
+            let last = number(&self.open_next(now));
             let place_in_queue = self.key_of(last).map_or(1, |key| {
                 let queue = self.queues.entry(key).or_default();
                 queue.push_back(last);
@@ -80,7 +97,7 @@ impl Database {
         }
     }
 
-    fn make_claimable(&mut self, number: u32) {
+    pub fn make_claimable(&mut self, number: u32) {
         let delivery = &self.open[&number].1;
         let set = if delivery.is_untried() { &mut self.untried } else { &mut self.failed };
         set.insert((delivery.next_attempt_at, number));

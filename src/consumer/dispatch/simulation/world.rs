@@ -146,7 +146,8 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
     /// Lets every worker act, and then moves on to the next moment at which something can happen.
     fn step(&mut self, time_limit: Duration) {
         let now = self.now();
-        self.database.discover(self.workers[0].dispatcher.demand().doublings, now.date);
+        self.call_directly();
+        self.database.discover(self.workers[0].dispatcher.demand(), now.date);
         let (count, first) = (self.workers.len(), self.random.usize(..self.workers.len()));
         (0..count).for_each(|offset| self.work((first + offset) % count));
 
@@ -165,6 +166,29 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
         }
     }
 
+    /// Does what discovery does for the first worker, which leads. Under ordering every delivery is
+    /// claimed here, as it is after a failure.
+    fn call_directly(&mut self) {
+        let now = self.now();
+        let (database, leader) = (&mut self.database, &mut self.workers[0].dispatcher);
+        leader.lead_until(Some(now.instant + Duration::from_secs(1)));
+        if database.is_ordered() || database.undiscovered.is_empty() {
+            return;
+        }
+        let overtaking = database.any_is_due(now.date);
+        let offer = leader.offer(Source::NewEvents { overtaking }, now);
+        for _ in 0..offer.total {
+            if database.undiscovered.is_empty() {
+                break;
+            }
+            let delivery = database.open_next(now.date);
+            match leader.admit(&offer, &delivery, true) {
+                Some(admission) => leader.enqueue(admission, delivery, (), None, now),
+                None => database.make_claimable(number(&delivery)),
+            }
+        }
+    }
+
     fn happen(&mut self, happening: Happening) {
         let now = self.now();
         match happening {
@@ -174,7 +198,7 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
                 worker.is_claiming = false;
                 for (admission, delivery) in claims {
                     let safe_until = now.instant + Duration::from_secs(20);
-                    worker.dispatcher.claimed(admission, delivery, (), safe_until, now);
+                    worker.dispatcher.enqueue(admission, delivery, (), Some(safe_until), now);
                 }
             }
             Happening::Answered(index, attempt, verdict) => {
@@ -210,6 +234,7 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
             match action {
                 Action::Call(attempt, ()) => self.call(index, attempt),
                 Action::Store(delivery, outcome, ()) => {
+                    self.workers[index].dispatcher.will_store();
                     let events = self.database.events_of(&delivery);
                     self.schedule(
                         WRITE,
@@ -261,7 +286,7 @@ impl<Sink: FnMut(Request) -> (Verdict, Duration)> World<Sink> {
             .into_iter()
             .filter_map(|it| Some((dispatcher.admit(&offer, &it, true)?, it)));
         let claims: Vec<_> = admitted.collect();
-        dispatcher.pending_looked_at(left_waiting, now);
+        dispatcher.pending_looked_at(left_waiting);
         if !claims.is_empty() {
             claims.iter().for_each(|(_, delivery)| self.database.claim(delivery));
             self.workers[index].is_claiming = true;
