@@ -10,6 +10,7 @@
 # lua                        the Lua version that Argo CD embeds
 # node                       Node.js, with Biome and TypeScript
 # prometheus                 a Prometheus server and promtool (Debian or Ubuntu only)
+# rivals                     NATS, PostgreSQL, Redis and their Node clients, for the benchmark (Debian or Ubuntu only)
 # helm                       helm and kubectl
 # cluster                    a Kubernetes node and buildah (Debian or Ubuntu only)
 set -euo pipefail
@@ -27,7 +28,7 @@ conda_packages() {
 # Unpacks packages under $prefix/debian. The lists are private, so this needs no root and installs
 # nothing on the machine. A distribution keeps only its current versions, so these have no pin.
 debian_packages() {
-    need apt-get "the cluster needs Debian or Ubuntu, for containerd and iptables"
+    need apt-get "Debian or Ubuntu is needed for $*"
     local apt=$prefix/apt package
     local options=(-qq -o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache"
         -o "APT::Sandbox::User=$(id -un)")
@@ -76,6 +77,15 @@ group_prometheus() {
     mkdir "$prefix/bin"
     expose prometheus
     expose promtool
+}
+
+group_rivals() {
+    conda_packages postgresql=18.6 redis-server=8.8.0
+    debian_packages nats-server
+    expose nats-server
+    use_tools node
+    npm install --prefix "$prefix/clients" --silent --ignore-scripts undici@6.29.2 \
+        @nats-io/jetstream@3.4.0 @nats-io/transport-node@3.5.0 graphile-worker@0.18.0 bullmq@6.9.0 ioredis@6.2.0
 }
 
 group_cluster() {
