@@ -7,16 +7,17 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 
 use crate::{
-    contenders,
+    contenders::Binary,
+    knobs::scaled,
     lab::{GROUP, Lab, PAYLOAD_BYTES, payload},
-    table::{Table, medians},
+    table::{RATE, Row, Table},
 };
 
 const NAMED: [&str; 4] = ["--group", GROUP, "--topic", "ours"];
 
-fn milliseconds(lab: &Lab, args: &[&str]) -> f64 {
+fn milliseconds(binary: &Binary, lab: &Lab, args: &[&str]) -> f64 {
     let began = Instant::now();
-    let output = contenders::pulse(&lab.uri, args).stdout(Stdio::null()).output().unwrap();
+    let output = binary.command(&lab.uri, args).stdout(Stdio::null()).output().unwrap();
     assert!(output.status.success(), "{args:?}: {}", String::from_utf8_lossy(&output.stderr));
     began.elapsed().as_secs_f64() * 1000.0
 }
@@ -25,7 +26,7 @@ fn named<'a>(args: &[&'a str]) -> Vec<&'a str> {
     [args, &NAMED].concat()
 }
 
-/// With a million events and as many deliveries in the topic `ours`.
+/// With a million delivered events in the topic `ours`.
 pub async fn on_a_million(table: &mut Table, lab: &Lab) {
     let id = lab.pulse.store().newest_position("ours").await.unwrap().unwrap().event_id;
     for (name, args) in [
@@ -38,20 +39,35 @@ pub async fn on_a_million(table: &mut Table, lab: &Lab) {
         ("import", vec!["import"]),
         ("publish --data", vec!["publish", "one", "--data", "{}"]),
     ] {
-        let [time] = medians(async || [Some(milliseconds(lab, &args))]).await;
-        table.alone(&format!("`pulse {name}` on that database"), "ms", time);
+        let work = format!("`pulse {name}` on that database");
+        table
+            .add_medians(async || {
+                [Row::new(&work, "ms", milliseconds(&Binary::ours(), lab, &args))]
+            })
+            .await;
     }
 }
 
-/// Those that change many documents, run once each.
+/// The commands that change many documents, run once each.
 pub async fn in_bulk(table: &mut Table) {
-    const COUNT: usize = 50_000;
+    let mut results = Vec::new();
+    for binary in Binary::all() {
+        results.push((binary.name, bulk_figures(&binary).await));
+    }
+    for (index, (work, unit, _)) in results[0].1.iter().enumerate() {
+        table.add(Row::of(work, unit, &results, |figures| figures[index].2));
+    }
+}
+
+/// The work, the unit and the figure of each row.
+async fn bulk_figures(binary: &Binary) -> Vec<(String, &'static str, f64)> {
+    let (count, mut figures) = (scaled(50_000), Vec::new());
     let (lab, mut file) = (Lab::new().await, NamedTempFile::new().unwrap());
     let mut time = |name: &str, args: &[&str]| {
-        let rate = COUNT as f64 / milliseconds(&lab, args) * 1000.0;
-        table.alone(&format!("50,000 events: pulse {name}"), "events/s", rate);
+        let rate = count as f64 / milliseconds(binary, &lab, args) * 1000.0;
+        figures.push((format!("50,000 events: pulse {name}"), RATE, rate));
     };
-    let lines: String = (0..COUNT).map(|n| format!("{}\n", payload(n, PAYLOAD_BYTES))).collect();
+    let lines: String = (0..count).map(|n| format!("{}\n", payload(n, PAYLOAD_BYTES))).collect();
     file.write_all(lines.as_bytes()).unwrap();
     let publish = ["publish", "ours", "--id=e", "--file", file.path().to_str().unwrap()];
     time("publish --file", &publish);
@@ -68,12 +84,12 @@ pub async fn in_bulk(table: &mut Table) {
             "status": "error", "createdAt": now, "updatedAt": now, "endedAt": now,
         }
     };
-    deliveries.insert_many((1..=COUNT).map(old)).await.unwrap();
+    deliveries.insert_many((1..=count).map(old)).await.unwrap();
     time("migrate", &["migrate", "--yes"]);
     time("dead-letters retry", &named(&["dead-letters", "retry", "--all", "--yes"]));
     assert_eq!(
         deliveries.count_documents(doc! {"status": "v2-pending"}).await.unwrap(),
-        COUNT as u64
+        count as u64
     );
     time("seek", &named(&["seek", "--to=latest", "--yes"]));
 
@@ -84,6 +100,7 @@ pub async fn in_bulk(table: &mut Table) {
         )
     };
     std::fs::write(&file, (0..5000).map(manifest).collect::<String>()).unwrap();
-    let validate = milliseconds(&lab, &["validate", "-f", file.path().to_str().unwrap()]);
-    table.alone("`pulse validate`, 5,000 manifests", "ms", validate);
+    let validate = milliseconds(binary, &lab, &["validate", "-f", file.path().to_str().unwrap()]);
+    figures.push(("`pulse validate`, 5,000 manifests".into(), "ms", validate));
+    figures
 }

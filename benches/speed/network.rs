@@ -1,8 +1,7 @@
-//! The HTTP sink, and a link with delay, both on loopback.
+//! A link to MongoDB with delay, on loopback.
 
 use std::time::Duration;
 
-use axum::{Router, body::Bytes, extract::DefaultBodyLimit, http::StatusCode, serve::ListenerExt};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{
@@ -12,29 +11,6 @@ use tokio::{
     sync::mpsc,
     time::Instant,
 };
-
-/// Returns its URL. Each call takes `delay`.
-pub async fn sink(
-    delay: Duration,
-    answer: impl Fn(Bytes) -> StatusCode + Clone + Send + Sync + 'static,
-) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    let respond = async move |body| {
-        if !delay.is_zero() {
-            tokio::time::sleep(delay).await;
-        }
-        answer(body)
-    };
-    let router = Router::new().fallback(respond).layer(DefaultBodyLimit::disable());
-    let listener = listener.tap_io(|stream| stream.set_nodelay(true).unwrap());
-    tokio::spawn(axum::serve(listener, router).into_future());
-    url
-}
-
-pub async fn quick_sink() -> String {
-    sink(Duration::ZERO, |_| StatusCode::NO_CONTENT).await
-}
 
 /// The URI of a proxy that holds back all that is sent to the server by `delay`.
 pub async fn delayed(uri: &str, delay: Duration) -> String {

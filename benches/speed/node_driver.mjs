@@ -11,6 +11,7 @@ import {pathToFileURL} from 'node:url'
  * @property {object} connect Options of each client.
  * @property {string} [sinkUrl] Where the handler posts; without it the handler does nothing.
  * @property {number} [batchSize]
+ * @property {number} [count] Printed once so many events are handled.
  * @property {{tasks: number, count: number, data: unknown}} [publish] Prints the seconds taken.
  */
 
@@ -21,14 +22,21 @@ const clients = Array.from({length: job.replicas}, () => connect(job.connect))
 await Promise.all(clients.map(client => client.awaitConnection()))
 
 const agent = new Agent({keepAlive: true})
+let handled = 0
+
+/** @param {number} events */
+function countHandled(events) {
+  handled += events
+  if (handled === job.count) process.stdout.write(`${handled}\n`)
+}
 
 /**
  * @param {{id: string, data: unknown}} event
- * @returns {Promise<void> | undefined}
+ * @returns {Promise<void> | void}
  */
 function handle(event) {
   const url = job.sinkUrl
-  if (!url) return undefined
+  if (!url) return countHandled(1)
   return new Promise((resolve, reject) => {
     const headers = {'content-type': 'application/json', 'ce-id': event.id}
     request(url, {method: 'POST', agent, headers}, answer => answer.resume().on('end', resolve))
@@ -51,10 +59,12 @@ if (job.publish) {
 } else {
   const options = {offsetReset: 'earliest'}
   const {topic, batchSize} = job
+  /** @param {unknown[]} events */
+  const handleBatch = events => countHandled(events.length)
   await Promise.all(
     clients.map(client =>
       batchSize
-        ? client.subscribeBatch(topic, () => {}, {...options, batchSize})
+        ? client.subscribeBatch(topic, handleBatch, {...options, batchSize})
         : client.subscribe(topic, handle, options),
     ),
   )
