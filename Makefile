@@ -76,8 +76,10 @@ soak: rust ## The fault suite at length: a million events and 136 faults
 	$(tools) $(CHECKERS); FAULT_EVENTS=1000000 FAULT_ROUNDS=8 scripts/with-mongod.sh \
 		cargo test --locked --release --test mongodb -- --nocapture no_fault_loses
 
-bench: rust ## Speed beside MongoDB's floor, and Node Pulse if PULSE_NODE_MODULE names it; ARGS picks scenarios
-	$(tools) node; MONGODB_CACHE_GB=4 scripts/with-mongod.sh cargo bench --locked --bench speed -- $(ARGS)
+bench: rust ## Speed beside other queues and MongoDB's bare writes; ARGS picks scenarios
+	$(tools) node; [[ $${BENCH_QUICK:-} ]] || BENCH_RIVALS=$${BENCH_RIVALS-$$(scripts/tools.sh rivals)}; \
+		export BENCH_RIVALS; MONGODB_CACHE_GB=4 scripts/with-mongod.sh \
+		cargo bench --locked --profile "$${BENCH_PROFILE:-bench}" --bench speed -- $(ARGS)
 
 bench-operator: rust ## The operator with 500 subscriptions, on a throw-away cluster
 	e2e/scale.sh
