@@ -41,7 +41,6 @@ async fn a_leader_whose_checkpoints_stall_stops_calling_so_its_crash_repeats_few
     let proxy = Proxy::start(&db.uri).await;
     let spec = json!({"sink": {"url": sink.url()}});
     let mut leader = worker_behind(&proxy, &db, &spec);
-    // With quick calls behind it, it needs no pending delivery and so waits for no checkpoint.
     db.publish(0..100).await;
     db.wait_status("v2-success", 100).await;
     proxy.stall_requests(usize::MAX, CHECKPOINT);

@@ -54,7 +54,7 @@ async fn history_has_a_record_for_each_event_of_a_list() {
     let (history, mut seen) = (History::new(db.store.clone()), Vec::new());
     let mut query = HistoryQuery { limit: Some(70), ..Default::default() };
     loop {
-        let page = history.find(&query).await.unwrap();
+        let page = history.find(query.clone()).await.unwrap();
         seen.extend(page.records.into_iter().map(|record| record.event_id));
         query.cursor = page.next_cursor;
         if query.cursor.is_none() {
@@ -67,7 +67,7 @@ async fn history_has_a_record_for_each_event_of_a_list() {
     let list = db.find("deliveries", doc! {"successList": true}).await.pop().expect("no list");
     let member = list.get_array("eventIds").unwrap()[0].as_str().unwrap();
     let query = HistoryQuery { event_id: Some(member.into()), ..Default::default() };
-    let records = history.find(&query).await.unwrap().records;
+    let records = history.find(query).await.unwrap().records;
     let found: Vec<_> = records.iter().map(|it| (it.event_id.as_str(), it.status)).collect();
     assert_eq!(found, [(member, AttemptStatus::Success)]);
 }

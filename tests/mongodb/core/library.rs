@@ -147,11 +147,11 @@ async fn closing_finishes_calls_in_flight_and_hands_back_the_rest() {
     db.publish(0..3000).await;
     let (pulse, release) = (db.pulse().await, CancellationToken::new());
     // The quick calls make it read ahead of the slow ones.
-    let held = release.clone();
-    let answer = move |event: Received<Numbered>| {
-        let held = held.clone();
+    let (held, seen) = (release.clone(), inbox.clone());
+    let answer = move |_| {
+        let (held, calls) = (held.clone(), seen.calls().len());
         async move {
-            if event.data.n >= 100 {
+            if calls > 100 {
                 held.cancelled().await;
             }
             Ok(())
