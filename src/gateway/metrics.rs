@@ -1,12 +1,8 @@
 //! The gateway's Prometheus metrics. Topics are the clients' to choose, so none is a label.
 
-use std::{sync::Arc, time::Instant};
+use std::{sync::Arc, time::Duration};
 
-use axum::{
-    extract::{Request, State},
-    middleware::Next,
-    response::Response,
-};
+use axum::http::StatusCode;
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -35,16 +31,9 @@ impl Metrics {
         self.events.get_or_create(&labels).inc_by(events as u64);
     }
 
-    pub async fn observe(
-        State(metrics): State<Arc<Self>>,
-        request: Request,
-        next: Next,
-    ) -> Response {
-        let began = Instant::now();
-        let response = next.run(request).await;
-        metrics.requests.get_or_create(&[("code", response.status().as_u16())]).inc();
-        metrics.durations.observe(began.elapsed().as_secs_f64());
-        response
+    pub fn answered(&self, status: StatusCode, duration: Duration) {
+        self.requests.get_or_create(&[("code", status.as_u16())]).inc();
+        self.durations.observe(duration.as_secs_f64());
     }
 }
 

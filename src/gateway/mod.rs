@@ -12,9 +12,7 @@ use std::{fs::File, io::BufReader, path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{
     Router,
-    extract::DefaultBodyLimit,
     http::{StatusCode, header::CONTENT_TYPE},
-    middleware::from_fn_with_state,
     routing::{get, post},
 };
 use tokio::sync::{Semaphore, watch};
@@ -83,7 +81,7 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> Result
         tokens: watch::Sender::new(tokens),
         backend: watch::Sender::new(backend),
         room: Arc::new(Semaphore::new(options.max_in_flight)),
-        metrics,
+        metrics: metrics.clone(),
         options,
     });
     // Apart, so that a dead database cannot delay the withdrawal of a token.
@@ -94,10 +92,11 @@ pub async fn run(options: Options, shutdown: impl Future<Output = ()>) -> Result
         shutdown.await;
         stopping.cancel();
     };
-    tokio::join!(stop, connections::serve(listener, routes(gateway), stopping.clone()));
+    tokio::join!(stop, connections::serve(listener, routes(gateway), metrics, stopping.clone()));
     Ok(())
 }
 
+/// It has no layers, because axum clones and boxes each layer for every request.
 fn routes(gateway: Arc<Gateway>) -> Router {
     let description =
         ([(CONTENT_TYPE, "application/yaml")], include_str!("../../docs/openapi.yaml"));
@@ -107,8 +106,6 @@ fn routes(gateway: Arc<Gateway>) -> Router {
         .route("/v1/openapi.yaml", get(description))
         .fallback(usage(StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(usage(StatusCode::METHOD_NOT_ALLOWED))
-        .layer(DefaultBodyLimit::max(gateway.options.max_body_bytes))
-        .layer(from_fn_with_state(gateway.metrics.clone(), Metrics::observe))
         .with_state(gateway)
 }
 

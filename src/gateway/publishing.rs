@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Json,
     body::{Bytes, HttpBody},
-    extract::{FromRequest, Path, State, rejection::PathRejection},
+    extract::{DefaultBodyLimit, FromRequest, Path, State, rejection::PathRejection},
     http::StatusCode,
     response::IntoResponse,
 };
@@ -71,7 +71,7 @@ pub(super) async fn post(
 impl Gateway {
     async fn read_body(
         &self,
-        request: axum::extract::Request,
+        mut request: axum::extract::Request,
     ) -> Result<(Bytes, OwnedSemaphorePermit), Refusal> {
         let limit = self.options.max_body_bytes;
         let too_large = || {
@@ -82,6 +82,7 @@ impl Gateway {
             return Err(too_large());
         }
         let share = self.share(size, 0)?;
+        DefaultBodyLimit::max(limit).apply(&mut request);
         match timeout(BODY_TIMEOUT, Bytes::from_request(request, &())).await {
             Ok(Ok(body)) => Ok((body, share)),
             Ok(Err(error)) if error.status() == StatusCode::PAYLOAD_TOO_LARGE => Err(too_large()),
@@ -107,10 +108,12 @@ async fn store(backend: &Backend, events: Vec<EventDocument>) -> Result<Receipt,
         Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, detail).at("event", index + 1)
     };
     // Before the write, so that the rest of a refused batch is not stored.
-    if events.len() > 1
-        && let Some(index) = backend.store.first_reused_id(&events).await.map_err(unavailable)?
-    {
-        return Err(reused(index));
+    if events.len() > 1 {
+        // Boxed, so that a request with one event does not carry this large future.
+        let first_reused = Box::pin(backend.store.first_reused_id(&events));
+        if let Some(index) = first_reused.await.map_err(unavailable)? {
+            return Err(reused(index));
+        }
     }
     let (results, mut repeated) = (backend.publisher.publish(events).await, 0);
     for (index, result) in results.map_err(not_written)?.into_iter().enumerate() {

@@ -84,6 +84,7 @@ async fn json_reaches_a_sink_as_it_was_written() {
     assert_eq!(attributes, [receipt["ids"][0].as_str().unwrap(), "/pulse/shop", "caf%C3%A9"]);
     let (_, metrics) = gateway.process.get("/metrics").await;
     assert!(metrics.contains(r#"pulse_gateway_events_total{client="shop"} 1"#), "{metrics}");
+    assert!(metrics.contains(r#"pulse_gateway_requests_total{code="201"} 1"#), "{metrics}");
 }
 
 #[tokio::test]
