@@ -8,7 +8,7 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use pulse::{
-    model::Verdict,
+    model::{Cause, Verdict},
     sink::{HttpSink, SinkOptions},
 };
 use serde_json::json;
@@ -191,6 +191,18 @@ async fn idle_connections_are_closed_without_a_further_call() {
     for _ in 0..2 {
         wait_until_closed(call_on_new_connection(&listener, &sink, false).await).await;
     }
+}
+
+#[tokio::test]
+async fn a_call_that_times_out_closes_its_connection() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let options = SinkOptions::new(format!("http://{}/", listener.local_addr().unwrap()));
+    let sink = HttpSink::new(&SinkOptions { timeout: Duration::from_secs(2), ..options }).unwrap();
+    let verdict = call(&sink, 0, false).await;
+    assert!(matches!(verdict, Verdict::Retry { cause: Cause::Timeout, .. }), "{verdict:?}");
+    let (mut stream, _) = listener.accept().await.unwrap();
+    while stream.read_u8().await.unwrap() != b'}' {}
+    wait_until_closed(stream).await;
 }
 
 #[tokio::test]
