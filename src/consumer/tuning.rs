@@ -10,7 +10,7 @@ pub struct Tuning {
     pub max_concurrency: usize,
     /// The longest wait between polls. 500 ms.
     pub poll_interval: Duration,
-    /// Wake at once through a change stream. Off, because each open one taxes every write.
+    /// Always wake at once through a change stream. Off, because each open one slows every write a little.
     pub change_stream: bool,
     /// How long a claim outlives its worker. 30 s.
     pub lock_timeout: Duration,

@@ -88,7 +88,8 @@ pub struct PulseSubscriptionSpec {
     #[serde(default = "number::<{ limits::DEFAULT_POLL_INTERVAL_MS }>")]
     #[schemars(range(min = limits::POLL_INTERVAL_MS.min, max = limits::POLL_INTERVAL_MS.max))]
     pub poll_interval_ms: u64,
-    /// Wake at once through a change stream. Each open one slows every write in the deployment a little.
+    /// Always wake at once through a change stream. Each open one slows every write in the deployment a
+    /// little. Without this, a worker opens one only while its topic has about 10 to 100 events a second.
     #[serde(default)]
     pub change_stream: bool,
     /// How long a crashed worker's deliveries wait before another takes them.

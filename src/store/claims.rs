@@ -11,7 +11,7 @@ use mongodb::options::WriteConcern;
 use super::{
     DeliveryStatus::{Pending, Processing},
     Result, Store,
-    deliveries::{DELIVERY_POSITION, by_events, event_id_of},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of, own_value},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME},
     query::{Keys, by_key, collect, field, merged, node_number, statement},
 };
@@ -62,14 +62,6 @@ impl Selection {
         }
         filter
     }
-}
-
-/// An expression that gives each of these deliveries its key, so that one statement serves all.
-fn own_head_key(deliveries: &[&OpenDelivery]) -> Document {
-    let ids: Vec<_> = deliveries.iter().map(|it| it.id().as_str()).collect();
-    let keys: Vec<_> =
-        deliveries.iter().map(|it| it.head_key.as_ref().map(HeadKey::as_str)).collect();
-    doc! {"$arrayElemAt": [{"$literal": keys}, {"$indexOfArray": [{"$literal": ids}, "$eventId"]}]}
 }
 
 impl Store {
@@ -187,7 +179,8 @@ impl Store {
             if !selection.heads {
                 return statement(filter, doc! {"$set": fields}, DELIVERIES_BY_EVENT);
             }
-            fields.insert("headKey", own_head_key(&group));
+            let keys = group.iter().map(|it| (it.id(), it.head_key.as_ref().map(HeadKey::as_str)));
+            fields.insert("headKey", own_value(keys));
             statement(filter, vec![doc! {"$set": fields}], DELIVERIES_BY_EVENT)
         });
         Ok(self.update_deliveries(statements.collect()).await? == deliveries.len() as u64)

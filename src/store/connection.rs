@@ -230,6 +230,7 @@ impl Store {
             stream_link: Default::default(),
             server_stamps: Default::default(),
             cleanup_turn: Default::default(),
+            is_replica_set: hello.contains_key("setName"),
             supports_transactions: hello.contains_key("setName")
                 || hello.get_str("msg").is_ok_and(|role| role == "isdbgrid"),
             link,

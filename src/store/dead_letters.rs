@@ -1,13 +1,14 @@
 //! Finding, retrying and discarding dead letters.
 
 use bson::{Bson, DateTime, Document, RawDocument, doc};
+use futures::future::try_join_all;
 use serde::Serialize;
 
 use super::{
     AttemptError, DeliveryStatus, Result, Store, Subscription,
     attempts::{as_rfc3339, events_held, expiry_of},
     collection::{Cursor, Find},
-    deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of, own_value},
     indexes::{BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     link::LONG_CALL_DEADLINE,
     outcomes::EXPIRY_HELD,
@@ -175,21 +176,27 @@ impl Store {
     ) -> Result<()> {
         self.keep_copies_for_replay(key, letters).await?;
         let now = self.now();
-        let statements = letters.iter().map(|letter| {
+        let requeue = async |letters: &[&DeadLetter]| {
+            let ids = || letters.iter().map(|letter| &letter.event_id);
             let queued = doc! {
                 "status": DeliveryStatus::Pending, "attempt": 0, "updatedAt": now,
-                "attemptId": new_uuid(), "attemptCreatedAt": now, "nextAttemptAt": now,
+                "attemptId": own_value(ids().map(|id| (id, new_uuid()))),
+                "attemptCreatedAt": now, "nextAttemptAt": now,
             };
-            let ended = doc! {
-                "finalAttempt": "", "endedAt": "", "error": "", "expiresAt": "",
-                "expiredEventCount": "", "headKey": "", "failingSince": "", "blame": "",
-                "canaryToken": "",
-                "eventsCopied": "",
-            };
-            let update = doc! {"$set": queued, "$unset": ended};
-            statement(still_dead(key, [&letter.event_id]), update, DELIVERIES_BY_EVENT)
-        });
-        self.update_deliveries(statements.collect()).await.map(drop)
+            let ended = doc! {"$unset": [
+                "finalAttempt", "endedAt", "error", "expiresAt", "expiredEventCount", "headKey",
+                "failingSince", "blame", "canaryToken", "eventsCopied",
+            ]};
+            let update = vec![doc! {"$set": queued}, ended];
+            self.update_deliveries(vec![statement(
+                still_dead(key, ids()),
+                update,
+                DELIVERIES_BY_EVENT,
+            )])
+            .await
+        };
+        // MongoDB runs each write on one core.
+        try_join_all(letters.chunks(ROUND_EVENTS / 4).map(requeue)).await.map(drop)
     }
 
     /// Deletes those that the settled mark has passed. A sweep would take the absence of another

@@ -209,3 +209,11 @@ pub(super) fn by_events<'a>(
 ) -> Document {
     doc! {"consumerGroup": &key.consumer_group, "eventId": any_of(ids)}
 }
+
+/// An expression that gives each of these deliveries its own value, so that one statement serves all.
+pub(super) fn own_value<'a>(
+    values: impl Iterator<Item = (&'a EventId, impl Into<Bson>)>,
+) -> Document {
+    let (ids, values): (Vec<_>, Vec<_>) = values.map(|(id, it)| (id.as_str(), it.into())).unzip();
+    doc! {"$arrayElemAt": [{"$literal": values}, {"$indexOfArray": [{"$literal": ids}, "$eventId"]}]}
+}

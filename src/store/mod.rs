@@ -82,6 +82,7 @@ pub struct Store {
     deliveries: Collection,
     workers: Collection,
     clock: Arc<clock::ServerClock>,
+    is_replica_set: bool,
     supports_transactions: bool,
     /// Whether the server stamps `sequence`, once it has been asked.
     server_stamps: Arc<tokio::sync::OnceCell<bool>>,
@@ -104,6 +105,11 @@ impl Store {
 
     pub fn database_name(&self) -> &str {
         self.link.first_database().name()
+    }
+
+    /// False on a standalone server, and through `mongos`.
+    pub(crate) fn is_replica_set(&self) -> bool {
+        self.is_replica_set
     }
 
     /// False on a standalone server.

@@ -156,3 +156,30 @@ async fn a_manifest_can_name_its_key_and_its_database_and_be_paused() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_worker_has_a_change_stream_open_only_while_its_topic_is_active() {
+    let (db, sink) = (TestDb::new().await, Sink::accepting().await);
+    let _worker = db.worker(json!({"sink": {"url": sink.url()}}));
+    let has_stream = async || {
+        let open = bson::doc! {
+            "ns": db.collection("events").namespace().to_string(), "cursor.tailable": true,
+        };
+        let stages =
+            [bson::doc! {"$currentOp": {"idleCursors": true}}, bson::doc! {"$match": open}];
+        let admin = db.db.client().database("admin");
+        admin.aggregate(stages).await.unwrap().advance().await.unwrap()
+    };
+    let (mut published, began) = (0, std::time::Instant::now());
+    until_equal("whether a stream is open", true, async || {
+        let due = (began.elapsed().as_secs_f64() * 40.0) as u32 + 1;
+        if due > published {
+            db.publish(std::mem::replace(&mut published, due)..due).await;
+        }
+        has_stream().await
+    })
+    .await;
+    until_equal("whether a stream is open", false, has_stream).await;
+    db.publish(published..published + 1).await;
+    db.wait_status("v2-success", u64::from(published) + 1).await;
+}

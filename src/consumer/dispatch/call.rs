@@ -54,13 +54,13 @@ struct Payload {
 }
 
 impl Job {
-    /// A member is `None` if its event is gone.
+    /// A member is `None` if its event is gone. A job is moved many times, so it is boxed.
     pub fn new(
         ticket: Ticket,
         members: impl IntoIterator<Item = Option<StoredEvent>>,
         memory: HeldBytes,
         call_permit: Option<OwnedSemaphorePermit>,
-    ) -> Self {
+    ) -> Box<Self> {
         let members = members.into_iter();
         let mut events = Vec::with_capacity(members.size_hint().0);
         let (mut undecodable, mut expired_events) = (None, 0);
@@ -77,7 +77,7 @@ impl Job {
         let last = events.iter().try_fold(DateTime::MIN, |last, it| Some(last.max(it.expires_at?)));
         let events_expire_at = last.filter(|_| undecodable.is_none());
         let payload = Some(Payload { events, undecodable, call_permit, _memory: memory });
-        Self { ticket, expired_events, events_expire_at, payload }
+        Box::new(Self { ticket, expired_events, events_expire_at, payload })
     }
 
     pub fn completion(&self, id: EventId, token: LockToken, outcome: Outcome) -> Completion {
@@ -86,13 +86,14 @@ impl Job {
     }
 }
 
-pub(super) async fn run(dispatch: &Arc<Dispatch>, attempt: Attempt, mut job: Job) {
-    let answer = match (job.payload.take(), &dispatch.handler) {
+pub(super) async fn run(dispatch: &Arc<Dispatch>, attempt: Attempt, mut job: Box<Job>) {
+    let answer = match (&mut job.payload, &dispatch.handler) {
         (Some(payload), Some(handler)) => {
             payload.deliver(dispatch, handler.as_ref(), &attempt).await
         }
         _ => Err(Outcome::HandBack),
     };
+    job.payload = None;
     dispatch.with(|dispatcher, now| match answer {
         Ok(verdict) => dispatcher.answered(attempt, job, verdict, now),
         Err(outcome) => dispatcher.withdraw(attempt, job, outcome),
@@ -102,7 +103,7 @@ pub(super) async fn run(dispatch: &Arc<Dispatch>, attempt: Attempt, mut job: Job
 impl Payload {
     /// The error is the outcome of a delivery for which the handler was not called.
     async fn deliver(
-        mut self,
+        &mut self,
         dispatch: &Dispatch,
         handler: &dyn Handler,
         attempt: &Attempt,
@@ -110,25 +111,28 @@ impl Payload {
         let context = &dispatch.context;
         if self.events.is_empty() {
             return Err(Outcome::DeadLetter(
-                self.undecodable.unwrap_or_else(Failure::event_expired),
+                self.undecodable.take().unwrap_or_else(Failure::event_expired),
             ));
         }
         let pool = &context.options.pool;
         let _permit = match self.call_permit.take().or_else(|| pool.free_call_permit()) {
             Some(permit) => permit,
             None => {
-                let permit = timeout(LONGEST_WAIT, pool.call_permit()).await.ok().flatten();
+                // Rare waits are boxed, which keeps the task of every other call small.
+                let permit =
+                    Box::pin(timeout(LONGEST_WAIT, pool.call_permit())).await.ok().flatten();
                 permit
                     .filter(|_| dispatch.state.lock().dispatcher.may_call())
                     .ok_or(Outcome::HandBack)?
             }
         };
         let began = Instant::now();
-        let verdict =
-            match call_each(handler, &context.key.consumer_group, attempt, &self.events).await {
-                Verdict::Success => self.undecodable.map_or(Verdict::Success, Verdict::Partial),
-                other => other,
-            };
+        let verdict = match call_each(handler, &context.key.consumer_group, attempt, &self.events)
+            .await
+        {
+            Verdict::Success => self.undecodable.take().map_or(Verdict::Success, Verdict::Partial),
+            other => other,
+        };
         let verdict = if context.options.canary { canary::verdict(verdict) } else { verdict };
         context.stats.observe(&verdict, began.elapsed(), &self.events, context.store.now());
         Ok(verdict)
@@ -167,7 +171,7 @@ async fn answer(handler: &dyn Handler, call: Call<'_>) -> Verdict {
     let guarded = AssertUnwindSafe(async { handler.call(call).await }).catch_unwind();
     let answer = IN_HANDLER.scope((), guarded).map(|answer| answer.unwrap_or_else(panicked));
     let Some(span) = trace::begin(call) else { return answer.await };
-    let verdict = answer.with_context(span.clone()).await;
+    let verdict = Box::pin(answer.with_context(span.clone())).await;
     trace::end(&span, &verdict);
     verdict
 }

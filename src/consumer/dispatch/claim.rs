@@ -12,7 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{
     Dispatch, Offer,
     call::{Job, Ticket},
-    dispatcher::Admission,
+    offer::Admission,
     pool::HeldBytes,
 };
 use crate::{
@@ -25,7 +25,7 @@ struct Claim {
     lock: Lock,
     dispatch: Arc<Dispatch>,
     began: Instant,
-    members: Vec<(Admission, OpenDelivery, Job)>,
+    members: Vec<(Admission, OpenDelivery, Box<Job>)>,
     /// The right to one call, for which the claimer has waited among the other subscriptions.
     call_permit: Option<OwnedSemaphorePermit>,
 }

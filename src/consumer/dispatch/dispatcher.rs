@@ -12,6 +12,7 @@ use std::{
 };
 
 use super::{
+    offer::{Admission, Demand, MemoryUse, Offer, Role, Source, Stock},
     prefetch::Prefetch,
     queue::{Queue, Queued},
 };
@@ -27,8 +28,6 @@ use crate::{
 pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// While new events keep the leader busy, it leaves a pending delivery to other replicas for this long.
 const LEFT_TO_OTHERS: Duration = Duration::from_millis(300);
-/// No direct call is taken on further than this many events past the stored cursor.
-const MOST_UNRECORDED: usize = 5000;
 /// Only the leader makes direct calls. Under `orderingKey`, one that can make fewer a second is no
 /// faster than several replicas that claim the heads.
 const KEYED_DIRECT_RATE: f64 = 4000.0;
@@ -41,13 +40,6 @@ const PACED_CLAIM: Duration = Duration::from_millis(50);
 /// Nothing is prefetched while this many bytes of events are held.
 const PREFETCH_BYTES: usize = 16 << 20;
 
-/// Bytes of events: those that this subscription holds, and those that it may still read.
-#[derive(Debug, Clone, Copy)]
-pub struct MemoryUse {
-    pub held: usize,
-    pub free: usize,
-}
-
 /// When this changes, every source should ask for an offer again.
 #[derive(PartialEq)]
 pub struct Mode {
@@ -55,85 +47,6 @@ pub struct Mode {
     is_probing: bool,
     discovery_has_more: bool,
     has_finished: bool,
-}
-
-/// What the leader needs to know, to decide how many deliveries to leave pending.
-#[derive(Debug, Clone, Copy)]
-pub struct Demand {
-    pub stock: Stock,
-    /// How many writes have claimed pending deliveries here.
-    pub pending_claims: u64,
-    /// How often to double the usual number, so that probes reach past a long run of bad events.
-    pub doublings: u32,
-}
-
-/// For whom the leader leaves deliveries pending.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Stock {
-    /// This worker calls new events directly, and other replicas could not help it.
-    Nobody,
-    /// This worker calls new events directly, and is not known to be slow.
-    OtherReplicas,
-    AllReplicas,
-}
-
-/// What does not change while a worker runs.
-#[derive(Debug, Clone, Copy)]
-pub struct Role {
-    pub max_concurrency: usize,
-    pub is_canary: bool,
-}
-
-impl Role {
-    /// How many deliveries the leader may hold past the stored cursor.
-    pub fn most_unrecorded(&self, settings: &Settings) -> usize {
-        let deliveries = MOST_UNRECORDED / settings.batch_size.unwrap_or(1) as usize;
-        deliveries.max(4 * self.max_concurrency).min(MOST_UNRECORDED)
-    }
-}
-
-/// Where deliveries come from.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Source {
-    /// The leader calls them directly, before anything is stored. `overtaking` says that pending
-    /// deliveries are due, which these would get ahead of.
-    NewEvents { overtaking: bool },
-    /// The leader claims the next delivery of each ordering key as it becomes the head.
-    NewHeads,
-    /// Any worker claims them: retries, probes, and what the leader had no room for.
-    Pending,
-}
-
-impl Source {
-    fn is_direct(self) -> bool {
-        matches!(self, Self::NewEvents { .. })
-    }
-}
-
-/// How many deliveries a source may claim now.
-#[derive(Debug, Clone, Default)]
-pub struct Offer {
-    /// Those whose calls could begin at once.
-    pub calls: usize,
-    /// Those, and the ones that may be taken ahead.
-    pub total: usize,
-    /// What to look for among pending deliveries. The first that finds any is taken.
-    pub selections: Vec<Selection>,
-    pub is_probe: bool,
-    is_direct: bool,
-    /// When to ask again, if time alone will make the offer better.
-    pub better_at: Option<Instant>,
-}
-
-/// The room for one delivery, from its admission until its call has ended.
-#[derive(Debug)]
-#[must_use]
-pub struct Admission {
-    /// Its call may have to wait, for a free call or for the rate limit.
-    pub may_wait: bool,
-    is_probe: bool,
-    pub(super) is_direct: bool,
-    settings: Arc<Settings>,
 }
 
 pub enum Action<J> {
@@ -556,4 +469,17 @@ fn allows_direct_calls(settings: &Settings) -> bool {
 
 fn hand_back<J>(queued: Queued<J>) -> Action<J> {
     Action::Store(queued.delivery, Outcome::HandBack, queued.job)
+}
+
+#[test]
+fn a_leader_makes_no_direct_call_far_past_its_cursor_or_past_its_lease() {
+    let now = Now { instant: Instant::now(), date: bson::DateTime::MIN };
+    let mut leader = Dispatcher::<()>::new(Role { max_concurrency: 64, is_canary: false }, 0);
+    leader.permit(Some(Arc::new(crate::model::DeclaredSettings::default().resolve(None))));
+    let mut offered = |unrecorded, lease| {
+        leader.set_unrecorded(unrecorded);
+        leader.lead_until(Some(now.instant + Duration::from_secs(lease)));
+        leader.offer(Source::NewEvents { overtaking: false }, now).total
+    };
+    assert_eq!([offered(0, 1), offered(4990, 1), offered(5000, 1), offered(0, 0)], [64, 10, 0, 0]);
 }

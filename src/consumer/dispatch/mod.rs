@@ -10,6 +10,7 @@ pub(super) mod completer;
 mod direct;
 mod dispatcher;
 pub(super) mod locks;
+mod offer;
 mod pool;
 mod prefetch;
 mod queue;
@@ -28,20 +29,16 @@ use std::{
 pub(crate) use call::in_handler;
 pub(super) use claim::{EventSize, claim_pending};
 pub(super) use direct::NewWork;
-pub(super) use dispatcher::{Demand, Offer, Source, Stock};
 use futures::FutureExt;
+pub(super) use offer::{Demand, Offer, Source, Stock};
 use parking_lot::Mutex;
 pub use pool::Pool;
 use tokio::sync::Notify;
 pub(super) use unrecorded::Plan;
 
 use self::{
-    call::Job,
-    completer::Outcomes,
-    dispatcher::{Dispatcher, Role},
-    locks::Locks,
-    pool::Memory,
-    state::State,
+    call::Job, completer::Outcomes, dispatcher::Dispatcher, locks::Locks, offer::Role,
+    pool::Memory, state::State,
 };
 use super::{
     Handler,
@@ -105,7 +102,7 @@ impl Dispatch {
     }
 
     /// Asks the dispatcher something, or tells it something, and then does what it says.
-    fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Dispatcher<Job>, Now) -> T) -> T {
+    fn with<T>(self: &Arc<Self>, change: impl FnOnce(&mut Dispatcher<Box<Job>>, Now) -> T) -> T {
         self.with_state(|state, now| change(&mut state.dispatcher, now))
     }
 
@@ -145,7 +142,7 @@ impl Dispatch {
         result
     }
 
-    fn spawn_call(self: &Arc<Self>, attempt: Attempt, job: Job) {
+    fn spawn_call(self: &Arc<Self>, attempt: Attempt, job: Box<Job>) {
         let this = self.clone();
         tokio::spawn(async move {
             let call = AssertUnwindSafe(call::run(&this, attempt, job));

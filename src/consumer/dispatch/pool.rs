@@ -1,4 +1,4 @@
-//! What the subscriptions of one process share: a number of calls, and memory for events.
+//! What the subscriptions of one process share: a number of calls, a change stream, and memory for events.
 
 use std::{
     sync::{
@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, futures::Notified};
 use tokio::time::timeout;
 
-use super::dispatcher::MemoryUse;
+use super::offer::MemoryUse;
 
 /// Events in memory, over all subscriptions. A call needs about as much again for its request.
 const MEMORY_BYTES: usize = 32 << 20;
@@ -23,11 +23,15 @@ const LARGE_READS: usize = 2;
 /// After this wait a read begins anyway, since those in front of it may have stalled.
 const LONGEST_READ_WAIT: Duration = Duration::from_secs(2);
 
+/// Each open change stream slows every write a little, so a process opens only this many unasked.
+const OWN_STREAMS: usize = 1;
+
 /// The limits that the subscriptions of one process share. Clones share them too.
 #[derive(Clone)]
 pub struct Pool {
     calls: Arc<Semaphore>,
     large_reads: Arc<Semaphore>,
+    streams: Arc<Semaphore>,
     memory: Arc<SharedMemory>,
 }
 
@@ -44,6 +48,7 @@ impl Pool {
         Self {
             calls: Arc::new(Semaphore::new(calls)),
             large_reads: Arc::new(Semaphore::new(LARGE_READS)),
+            streams: Arc::new(Semaphore::new(OWN_STREAMS)),
             memory: Arc::default(),
         }
     }
@@ -55,6 +60,10 @@ impl Pool {
 
     pub(super) fn free_call_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.calls.clone().try_acquire_owned().ok()
+    }
+
+    pub(in crate::consumer) fn free_stream_permit(&self) -> Option<OwnedSemaphorePermit> {
+        self.streams.clone().try_acquire_owned().ok()
     }
 
     pub(super) async fn large_read_permit(&self) -> Option<OwnedSemaphorePermit> {

@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use super::dispatcher::Admission;
+use super::offer::Admission;
 use crate::model::{HeadKey, OpenDelivery};
 
 pub struct Queued<J> {

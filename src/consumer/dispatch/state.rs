@@ -7,7 +7,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::{
     call::{Job, Ticket},
     completer::Outcomes,
-    dispatcher::{Action, Dispatcher, Source},
+    dispatcher::{Action, Dispatcher},
+    offer::Source,
     unrecorded::{EntryNumber, Next, Unrecorded},
 };
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
 };
 
 pub(super) struct State {
-    pub dispatcher: Dispatcher<Job>,
+    pub dispatcher: Dispatcher<Box<Job>>,
     pub unrecorded: Unrecorded,
     /// The sources whose tasks wait for room, and want to hear when there is some.
     pub wanting_room: Vec<Source>,
@@ -32,11 +33,11 @@ pub(super) struct State {
     completions: UnboundedSender<Completion>,
     ordered_successes: UnboundedSender<(EntryNumber, NewDelivery)>,
     /// Kept for its capacity.
-    actions: Vec<Action<Job>>,
+    actions: Vec<Action<Box<Job>>>,
 }
 
 impl State {
-    pub fn new(dispatcher: Dispatcher<Job>, context: Arc<Context>) -> (Self, Outcomes) {
+    pub fn new(dispatcher: Dispatcher<Box<Job>>, context: Arc<Context>) -> (Self, Outcomes) {
         let (completions, of_claims) = unbounded_channel();
         let (ordered_successes, successes) = unbounded_channel();
         let state = Self {
@@ -54,7 +55,7 @@ impl State {
     }
 
     /// Passes on the outcomes that the dispatcher has decided, and adds the calls that are to begin.
-    pub fn advance(&mut self, now: Now, calls: &mut Vec<(Attempt, Job)>) {
+    pub fn advance(&mut self, now: Now, calls: &mut Vec<(Attempt, Box<Job>)>) {
         let mut actions = std::mem::take(&mut self.actions);
         self.dispatcher.poll(now, &mut actions);
         for action in actions.drain(..) {
@@ -65,7 +66,7 @@ impl State {
                     }
                     calls.push((attempt, job));
                 }
-                Action::Store(delivery, outcome, job) => self.store(delivery, outcome, job, now),
+                Action::Store(delivery, outcome, job) => self.store(delivery, outcome, &job, now),
             }
         }
         self.actions = actions;
@@ -75,11 +76,11 @@ impl State {
     /// Hands back the direct calls that have not begun.
     pub fn end_direct_calls(&mut self, now: Now) {
         for (delivery, job) in self.dispatcher.end_direct_calls() {
-            self.store(delivery, Outcome::HandBack, job, now);
+            self.store(delivery, Outcome::HandBack, &job, now);
         }
     }
 
-    fn store(&mut self, delivery: OpenDelivery, outcome: Outcome, job: Job, now: Now) {
+    fn store(&mut self, delivery: OpenDelivery, outcome: Outcome, job: &Job, now: Now) {
         if let Outcome::DeadLetter(failure) = &outcome {
             self.context.stats.dead_letters.inc();
             let (subscription, event) = (&self.context.key, delivery.id().as_str());

@@ -29,8 +29,8 @@ use crate::{
     store::{Result, StoredEvent, Subscription, WithData},
 };
 
-/// How often to ask whether the open deliveries have ended, so that ordered calls can be direct again.
-const ROUTE_POLL: Duration = Duration::from_millis(10);
+/// Under steady load this lets a page gather. A read costs MongoDB as much as a hundred events in it.
+const SHORTEST_POLL: Duration = Duration::from_millis(8);
 
 pub(super) struct Discovery {
     pub term: Arc<Term>,
@@ -71,29 +71,6 @@ pub(super) async fn run(term: Arc<Term>) {
         }
         if !term.wait(async { page_is_due = discovery.wait().await }).await {
             break;
-        }
-    }
-}
-
-/// A change stream is only a hint: polling goes on beside it, at its slowest.
-pub(super) async fn watch(term: Arc<Term>) {
-    let context = &term.context;
-    let ring = |inserted| {
-        term.is_streaming.store(true, Relaxed);
-        if inserted {
-            term.new_events.notify_one();
-        }
-    };
-    loop {
-        let watch = context.store.watch_topic(&context.key.topic, ring);
-        if let Some(Err(error)) = term.ended.run_until_cancelled(watch).await {
-            tracing::warn!(subscription = %context.key, %error, "no change stream; polling alone");
-        }
-        if term.is_streaming.swap(false, Relaxed) {
-            term.new_events.notify_one();
-        }
-        if !term.wait(sleep(Duration::from_secs(10))).await {
-            return;
         }
     }
 }
@@ -193,7 +170,7 @@ impl Discovery {
         match route {
             Route::Direct => {}
             Route::Pending | Route::Handover => demand.stock = Stock::AllReplicas,
-            Route::Wait => return Ok(Next::At(self.next_poll().max(Instant::now() + ROUTE_POLL))),
+            Route::Wait => return Ok(Next::At(self.next_poll())),
         }
         let for_others = self.look_ahead.room(&self.term, settings, demand).await?;
         let source = Source::NewEvents { overtaking: !ordered && !self.look_ahead.is_empty() };
@@ -262,6 +239,7 @@ impl Discovery {
             let age = context.store.now().saturating_duration_since(last.time());
             self.unsettled.advance(last, digest, age, read);
             self.pacer.found(count);
+            self.term.events_read.fetch_add(count, Relaxed);
         }
         Ok(Next::At(match more {
             true => read,
@@ -273,8 +251,8 @@ impl Discovery {
     }
 
     fn next_poll(&self) -> Instant {
-        let context = &self.term.context;
-        Instant::now() + self.pacer.wait(context.tuning().poll_interval)
+        let longest = self.term.context.tuning().poll_interval;
+        Instant::now() + self.pacer.wait(longest).max(SHORTEST_POLL.min(longest))
     }
 
     async fn without_delivery(&self, mut events: Vec<StoredEvent>) -> Result<Vec<StoredEvent>> {

@@ -11,8 +11,12 @@ use crate::{
     store::Result,
 };
 
-/// The fewest batches, and the fewest deliveries kept for others by a leader that is fast itself.
-const SMALLEST: usize = 32;
+const FEWEST_BATCHES: usize = 32;
+/// A leader that calls directly leaves this many at first, to see whether other replicas take them.
+const FIRST_FOR_OTHERS: usize = 8;
+/// It leaves none in its first moments, and for a while after it has had to take them itself.
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_secs(1);
 const RECOUNT_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct LookAhead {
@@ -21,13 +25,20 @@ pub(super) struct LookAhead {
     counted: Option<Instant>,
     /// What other replicas have shown that they take.
     taken_by_others: usize,
+    leaves_none_until: Instant,
     /// This worker's claims of pending deliveries, at the last count.
     pending_claims: u64,
 }
 
 impl LookAhead {
     pub fn new() -> Self {
-        Self { waiting: 0, counted: None, taken_by_others: SMALLEST, pending_claims: 0 }
+        Self {
+            waiting: 0,
+            counted: None,
+            taken_by_others: FIRST_FOR_OTHERS,
+            leaves_none_until: Instant::now() + FIRST_PAUSE,
+            pending_claims: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -43,7 +54,7 @@ impl LookAhead {
         demand: Demand,
     ) -> Result<usize> {
         self.waiting += term.added_pending.swap(0, Relaxed);
-        let usual = (LOOK_AHEAD / settings.batch_size.unwrap_or(1) as usize).max(SMALLEST);
+        let usual = (LOOK_AHEAD / settings.batch_size.unwrap_or(1) as usize).max(FEWEST_BATCHES);
         let full = usual << demand.doublings;
         let claimed_here = demand.pending_claims != self.pending_claims;
         let stale = |at: Instant| {
@@ -52,16 +63,20 @@ impl LookAhead {
                     || claimed_here && demand.stock == Stock::AllReplicas)
         };
         if self.counted.is_none_or(stale) {
+            let left = self.waiting;
             self.waiting = term.context.store.count_due(&term.context.key, full).await?;
             (self.counted, self.pending_claims) = (Some(Instant::now()), demand.pending_claims);
-            if claimed_here {
-                self.taken_by_others = (self.taken_by_others / 2).max(SMALLEST);
-            } else if self.waiting < self.taken_by_others / 2 {
-                self.taken_by_others = (self.taken_by_others * 2).min(usual);
+            if claimed_here && self.taken_by_others == FIRST_FOR_OTHERS {
+                self.leaves_none_until = Instant::now() + PAUSE;
+            } else if claimed_here {
+                self.taken_by_others = (self.taken_by_others / 2).max(FIRST_FOR_OTHERS);
+            } else if self.waiting < left / 2 {
+                self.taken_by_others = (self.taken_by_others * 4).min(usual);
             }
         }
         let target = match demand.stock {
             Stock::Nobody => 0,
+            Stock::OtherReplicas if Instant::now() < self.leaves_none_until => 0,
             Stock::OtherReplicas => self.taken_by_others,
             Stock::AllReplicas => full,
         };

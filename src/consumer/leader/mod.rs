@@ -1,5 +1,6 @@
 //! The work that only the holder of the discovery lease does.
 
+mod change_stream;
 mod checkpoint;
 mod direct;
 mod discovery;
@@ -82,6 +83,8 @@ pub(super) struct Term {
     checkpoint_step: Step,
     /// Wakes discovery before its next poll.
     new_events: Notify,
+    /// Counted by discovery.
+    events_read: AtomicUsize,
     /// Set by the task that watches the change stream, while one is open.
     is_streaming: AtomicBool,
     /// Set by discovery.
@@ -184,6 +187,7 @@ impl Leadership {
             ordering_step: Step::default(),
             checkpoint_step: Step::default(),
             new_events: Notify::new(),
+            events_read: 0.into(),
             is_streaming: false.into(),
             look_ahead_is_full: false.into(),
             all_heads_are_failing: false.into(),
@@ -197,9 +201,7 @@ impl Leadership {
         tasks.spawn(maintenance::clean(term.clone()));
         tasks.spawn(maintenance::repair_indexes(term.clone()));
         tasks.spawn(maintenance::guard_against_expiry(term.clone()));
-        if context.tuning().change_stream {
-            tasks.spawn(discovery::watch(term.clone()));
-        }
+        tasks.spawn(change_stream::run(term.clone()));
         let leadership = Self { term, tasks };
         leadership.renewed(asked);
         Some(leadership)

@@ -7,7 +7,7 @@ use std::{
 
 use bson::{DateTime, Timestamp};
 
-use super::super::dispatcher::{Demand, Stock};
+use super::super::offer::{Demand, Stock};
 use crate::model::{
     Among, LOOK_AHEAD, OpenDelivery, Ordering, Outcome, Position, Selection, Settings,
 };

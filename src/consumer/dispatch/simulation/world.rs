@@ -13,7 +13,10 @@ use fastrand::Rng;
 use super::database::{Database, number};
 use crate::{
     consumer::{
-        dispatch::dispatcher::{Action, Admission, Dispatcher, Role, Source},
+        dispatch::{
+            dispatcher::{Action, Dispatcher},
+            offer::{Admission, Role, Source},
+        },
         policy::{Attempt, Now},
     },
     model::{LatestAnswers, OpenDelivery, Outcome, Settings, Verdict},
