@@ -207,10 +207,8 @@ impl Store {
         let earliest = self.now().saturating_add_duration(DEFAULT_EVENT_RETENTION);
         let stored = doc! {"$ifNull": ["$expiresAt", self.expiry_if_unknown()]};
         let update = vec![doc! {"$set": {"expiresAt": {"$max": [stored, earliest]}}}];
-        let statements = letters.iter().map(|letter| {
-            statement(copies_of(key, &letter.event_ids), update.clone(), DELIVERIES_BY_EVENT)
-        });
-        self.update_deliveries(statements.collect()).await.map(drop)
+        let copies = copies_of(key, letters.iter().flat_map(|letter| &letter.event_ids));
+        self.update_deliveries(vec![statement(copies, update, DELIVERIES_BY_EVENT)]).await.map(drop)
     }
 
     pub(super) async fn delete_copies(

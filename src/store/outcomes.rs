@@ -1,18 +1,18 @@
 //! Ending attempts. Each is one atomic update of the delivery, fenced by its lock token.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, hash::Hash, mem::discriminant, time::Duration};
 
 use bson::{Bson, DateTime, Document, bson, doc};
 
 use super::{
     DeliveryStatus::{self, DeadLetter, Pending, Processing, Success},
     Lock, Result, Store,
-    deliveries::by_events,
+    deliveries::{by_events, own_value},
     indexes::{BY_ID, DELIVERIES_BY_EVENT},
     query::{merged, statement},
 };
 use crate::model::{
-    EventId, Failing, Failure, FailureCode, LockToken, Outcome, SubscriptionKey, new_uuid,
+    Blame, EventId, Failing, Failure, FailureCode, LockToken, Outcome, SubscriptionKey, new_uuid,
 };
 
 /// The `expiresAt` of a delivery that must not expire yet: 9999-12-31. If one vanished before its
@@ -65,7 +65,29 @@ impl Completion {
         expiry(now, retention, self.events_expire_at)
     }
 
-    fn update(&self, now: DateTime, expiry: Option<DateTime>) -> Bson {
+    /// Completions that agree in this can share an update.
+    fn kind(&self) -> impl Hash + Eq {
+        let (failure, retry) = match &self.outcome {
+            Outcome::Success | Outcome::HandBack => (None, None),
+            Outcome::DeadLetter(failure) => (Some(failure), None),
+            Outcome::Retry { failure, refund, failing, .. } => {
+                (Some(failure), Some((*refund, failing.map(|it| it.blame.map(Blame::as_str)))))
+            }
+        };
+        let failure = failure.map(|it| (it.code.as_str(), &it.name, &it.message));
+        (discriminant(&self.outcome), failure, retry, self.expired_events, self.reaping)
+    }
+
+    /// When a retry is due, and since when its delivery has been failing.
+    fn retry_times(&self) -> Option<(DateTime, Option<DateTime>)> {
+        let Outcome::Retry { at, failing, .. } = &self.outcome else { return None };
+        Some((*at, failing.map(|failing| failing.since)))
+    }
+
+    /// The update for all of `group`, which are of this one's kind.
+    fn update(&self, group: &[&Self], now: DateTime, expiry: Option<DateTime>) -> Bson {
+        let own =
+            |value: fn(&Self) -> Bson| own_value(group.iter().map(|it| (&it.event_id, value(it))));
         let (mut fields, failure) = match &self.outcome {
             Outcome::HandBack => {
                 let unset: Document =
@@ -78,16 +100,20 @@ impl Completion {
                 let error = doc! {"error": error_literal(failure)};
                 (merged(terminal(DeadLetter, now, expiry), error), Some(failure))
             }
-            Outcome::Retry { failure, at, refund, failing } => {
+            Outcome::Retry { failure, refund, failing, .. } => {
                 let mut fields = doc! {
                     "status": Pending, "updatedAt": now,
-                    "attemptId": new_uuid(), "attemptCreatedAt": now, "nextAttemptAt": at,
+                    "attemptId": own(|_| new_uuid().into()), "attemptCreatedAt": now,
+                    "nextAttemptAt": own(|it| it.retry_times().map(|(due, _)| due).into()),
                 };
                 if *refund {
                     fields.insert("attempt", doc! {"$subtract": ["$attempt", 1]});
                 }
-                if let Some(Failing { since, blame }) = failing {
-                    fields.insert("failingSince", since);
+                if let Some(Failing { blame, .. }) = failing {
+                    fields.insert(
+                        "failingSince",
+                        own(|it| it.retry_times().and_then(|(_, since)| since).into()),
+                    );
                     fields.insert("blame", blame.map_or("$$REMOVE", |blame| blame.as_str()));
                 }
                 (fields, Some(failure))
@@ -156,24 +182,17 @@ impl Store {
         retention: Option<Duration>,
     ) -> Result<()> {
         let now = self.now();
-        let mut groups = HashMap::<_, (&Completion, Vec<&EventId>)>::new();
+        let mut groups = HashMap::<_, Vec<_>>::new();
         for it in completions {
-            let shared = matches!(it.outcome, Outcome::Success | Outcome::HandBack);
-            let alike = (
-                &it.token,
-                std::mem::discriminant(&it.outcome),
-                it.expiry(now, retention),
-                it.expired_events,
-                (!shared).then_some(&it.event_id),
-            );
-            groups.entry(alike).or_insert((it, Vec::new())).1.push(&it.event_id);
+            groups.entry((&it.token, it.kind(), it.expiry(now, retention))).or_default().push(it);
         }
-        let statements = groups.into_values().map(|(like, ids)| {
+        let statements = groups.into_values().map(|group| {
+            let (like, ids) = (group[0], group.iter().map(|it| &it.event_id));
             let mut filter = merged(by_events(key, ids), doc! {"lockToken": &like.token});
             if like.reaping {
                 filter.insert("lockedUntil", doc! {"$lte": now});
             }
-            let update = like.update(now, like.expiry(now, retention));
+            let update = like.update(&group, now, like.expiry(now, retention));
             statement(filter, update, DELIVERIES_BY_EVENT)
         });
         self.update_deliveries(statements.collect()).await?;
