@@ -49,9 +49,9 @@ spec:
                 type: integer
               changeStream:
                 default: false
-                description: >-
-                  Wake at once through a change stream. Each open one slows every write in the
-                  deployment a little.
+                description: |-
+                  Always wake at once through a change stream. Each open one slows every write in the deployment a
+                  little. Without this, a worker opens one only while its topic has about 10 to 100 events a second.
                 type: boolean
               configVersion:
                 default: 0
