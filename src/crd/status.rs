@@ -80,11 +80,11 @@ impl Status {
 pub struct BacklogStatus {
     /// `undiscovered` + `pending` + `inFlight`.
     pub total: u64,
-    /// Events that have no delivery yet.
+    /// Events that have no delivery yet. That includes the calls of about the last 250 ms.
     pub undiscovered: u64,
     /// Events that wait for a worker or for their next attempt.
     pub pending: u64,
-    /// Events that a worker has claimed.
+    /// Events that a worker has claimed. Most calls end before they are counted here.
     pub in_flight: u64,
     /// Pending events that have failed before.
     pub retrying: u64,

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use bson::{Bson, Document, RawDocument, Timestamp, doc};
+use mongodb::options::ReadConcern;
 
 use super::{
     Result, Store,
@@ -95,7 +96,8 @@ impl Store {
         Ok(collect(find.await?, |it| DELIVERY_POSITION.read(it)).await?.pop())
     }
 
-    /// Which of these events, given in order, have no delivery of their own and are in no batch.
+    /// Which of these events, given in order, have no delivery of their own and are in no batch or list.
+    /// One that a failover could take back does not count, since the cursor would pass its events for good.
     /// An ended delivery of an expired event with the same id is deleted, to make way.
     /// Uses the unique index, then the index of batches.
     pub(crate) async fn without_delivery(
@@ -112,6 +114,7 @@ impl Store {
             .find(by_events(key, &missing))
             .hint(DELIVERIES_BY_EVENT.hint())
             .projection(doc! {"_id": 0, "eventId": 1, "eventSequence": 1})
+            .read_concern(ReadConcern::majority())
             .batch_size(events.len() as u32 + 1);
         let stamps: HashMap<_, _> = events.iter().map(|it| (&it.event_id, it.sequence)).collect();
         let read =
@@ -160,6 +163,7 @@ impl Store {
             .hint(BATCHES_BY_SEQUENCE.hint())
             .sort(doc! {"eventSequence": 1})
             .projection(doc! {"eventIds": 1, "eventSequence": 1, SUCCESS_LIST: 1})
+            .read_concern(ReadConcern::majority())
             .batch_size(16)
             .await?;
         while !missing.is_empty() && batches.advance().await? {

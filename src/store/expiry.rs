@@ -11,7 +11,7 @@ use bson::{Bson, DateTime, Document, doc};
 
 use super::{
     BACKLOG_COUNT_LIMIT, DeliveryStatus, Result, Store, StoredEvent, Subscription,
-    deliveries::{DELIVERY_POSITION, by_events},
+    deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
     indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     query::{by_key, collect, count_in, merged},
 };
@@ -207,14 +207,18 @@ impl Store {
         if *reached < check.through {
             return Ok(discovered);
         }
-        // A batch is filed under its last event, so the next one may hold some of them too.
+        // A batch or a list is filed under its last event, so the next one may hold some of them too.
         let later =
             doc! {"eventIds": {"$exists": true}, "eventSequence": {"$gt": reached.sequence}};
         let next =
             self.deliveries.find(merged(by_key(key), later)).hint(BATCHES_BY_SEQUENCE.hint());
-        let next = next.projection(doc! {"size": {"$size": "$eventIds"}}).limit(1).await?;
-        let size = collect(next, |batch| Some(count_in(batch, "size"))).await?.pop();
-        Ok(discovered + size.unwrap_or(0).saturating_sub(1))
+        let next = next.projection(doc! {"eventId": 1, "eventIds": 1}).limit(1).await?;
+        let members = collect(next, |it| Some(event_ids_of(it, &event_id_of(it)?))).await?;
+        let mut earlier: Vec<_> = members.iter().flatten().collect();
+        earlier.pop();
+        let stored = self.load_event_times(&earlier).await?;
+        let beyond = stored.iter().filter(|event| event.position > *reached).count();
+        Ok(discovered + earlier.len().saturating_sub(beyond) as u64)
     }
 
     /// Extends a check toward the newest event, as far as the limit of a count allows.

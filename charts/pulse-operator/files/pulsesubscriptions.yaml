@@ -474,7 +474,7 @@ spec:
                     - until
                     type: object
                   inFlight:
-                    description: Events that a worker has claimed.
+                    description: Events that a worker has claimed. Most calls end before they are counted here.
                     format: int64
                     minimum: 0
                     type: integer
@@ -498,7 +498,9 @@ spec:
                     minimum: 0
                     type: integer
                   undiscovered:
-                    description: Events that have no delivery yet.
+                    description: >-
+                      Events that have no delivery yet. That includes the calls of about the last 250
+                      ms.
                     format: int64
                     minimum: 0
                     type: integer

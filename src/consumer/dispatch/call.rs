@@ -87,9 +87,10 @@ impl Job {
 }
 
 pub(super) async fn run(dispatch: &Arc<Dispatch>, attempt: Attempt, mut job: Box<Job>) {
+    let is_direct = matches!(job.ticket, Ticket::Unrecorded(_));
     let answer = match (&mut job.payload, &dispatch.handler) {
         (Some(payload), Some(handler)) => {
-            payload.deliver(dispatch, handler.as_ref(), &attempt).await
+            payload.deliver(dispatch, handler.as_ref(), &attempt, is_direct).await
         }
         _ => Err(Outcome::HandBack),
     };
@@ -107,6 +108,7 @@ impl Payload {
         dispatch: &Dispatch,
         handler: &dyn Handler,
         attempt: &Attempt,
+        is_direct: bool,
     ) -> Result<Verdict, Outcome> {
         let context = &dispatch.context;
         if self.events.is_empty() {
@@ -122,7 +124,9 @@ impl Payload {
                 let permit =
                     Box::pin(timeout(LONGEST_WAIT, pool.call_permit())).await.ok().flatten();
                 permit
-                    .filter(|_| dispatch.state.lock().dispatcher.may_call())
+                    .filter(|_| {
+                        dispatch.state.lock().dispatcher.may_call(is_direct, dispatch.now())
+                    })
                     .ok_or(Outcome::HandBack)?
             }
         };

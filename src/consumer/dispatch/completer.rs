@@ -34,17 +34,20 @@ async fn insert(dispatch: Arc<Dispatch>, group: Vec<(EntryNumber, NewDelivery)>)
         (&dispatch.context, group.into_iter().unzip());
     let (store, tuning) = (&context.store, context.tuning());
     let lock = store.new_lock(&context.id, tuning.lock_timeout);
-    let all_new = store
-        .insert_deliveries(&context.key, &deliveries, &lock, tuning.history_retention)
-        .await
-        .inspect_err(|error| context.log_failure("storing outcomes", error));
+    // After a long pause of this process, a replay may have begun that these would spoil.
+    let all_new = dispatch.with(|dispatcher, now| dispatcher.leads(now))
+        && store
+            .insert_deliveries(&context.key, &deliveries, &lock, tuning.history_retention)
+            .await
+            .inspect_err(|error| context.log_failure("storing outcomes", error))
+            .unwrap_or(false);
     dispatch.with_state(|State { dispatcher, unrecorded, .. }, now| match all_new {
-        Ok(true) => {
+        true => {
             let keys =
                 numbers.into_iter().filter_map(|number| unrecorded.inserted(number, now.instant));
             keys.for_each(|key| dispatcher.key_is_free(&key, now));
         }
-        _ => unrecorded.not_inserted(now.instant),
+        false => unrecorded.not_inserted(now.instant),
     });
 }
 

@@ -116,8 +116,8 @@ impl<J> Dispatcher<J> {
     }
 
     /// Whether a prefetched call that has had to wait should still be made.
-    pub fn may_call(&self) -> bool {
-        self.settings.is_some() && !self.is_probing()
+    pub fn may_call(&self, is_direct: bool, now: Now) -> bool {
+        self.settings.is_some() && !self.is_probing() && (!is_direct || self.leads(now))
     }
 
     pub fn set_memory(&mut self, memory: MemoryUse) {
@@ -128,7 +128,7 @@ impl<J> Dispatcher<J> {
         self.leads_until = time;
     }
 
-    fn leads(&self, now: Now) -> bool {
+    pub fn leads(&self, now: Now) -> bool {
         self.leads_until.is_some_and(|until| now.instant < until)
     }
 
@@ -431,7 +431,7 @@ impl<J> Dispatcher<J> {
             Allowance::Calls { limit, .. } => (limit, false),
             Allowance::Probe(_) => (self.limit_for_probes(), true),
         };
-        if self.settings.is_none() || probing || !self.leads(now) {
+        if !self.may_call(true, now) {
             actions.extend(self.queue.take_direct().map(hand_back));
         }
         while let Some(front) = self.queue.front() {

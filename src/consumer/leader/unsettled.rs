@@ -1,6 +1,6 @@
 //! The positions between the settled mark and the cursor, where an event may still appear.
 //!
-//! It is kept as segments, each with a digest of the event ids that have a delivery, so memory
+//! It is kept as segments, each with a digest of the event ids that the leader has read, so memory
 //! does not grow with the number of events. A sweep that computes the same digest has nothing
 //! to do; any other asks the deliveries, which are never deleted above the mark.
 
@@ -59,7 +59,7 @@ impl Digest {
 #[derive(Debug, Clone)]
 struct Segment {
     through: Position,
-    /// `None` where this leader did not write every delivery.
+    /// `None` where this leader did not read the events itself.
     digest: Option<Digest>,
     opened: Instant,
     /// When the cursor was known to have reached `through`.
@@ -252,7 +252,7 @@ impl Unsettled {
         findings
     }
 
-    /// Records that every event of these findings has a delivery, and moves the mark over the
+    /// Records that every event of these findings has a delivery or will get one, and moves the mark over the
     /// segments whose sweep began a full lag after they were read.
     pub fn swept(&mut self, findings: &[Finding], began: Instant) {
         for finding in findings {

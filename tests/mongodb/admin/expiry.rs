@@ -231,3 +231,17 @@ async fn an_old_backlog_that_outlasts_the_newest_event_raises_no_alarm() {
         assert_eq!(db.expired().await, Value::Null);
     }
 }
+
+#[tokio::test]
+async fn a_success_list_of_later_events_hides_no_loss() {
+    let db = TestDb::new().await;
+    db.publish(0..1).await;
+    db.consume_all(quick(), |_| false).await;
+    let ids = db.publish(1..51).await;
+    db.store.check_expiry(&db.subscription().await, Duration::ZERO).await.unwrap();
+    db.expire(&ids[..20]).await;
+    db.publish(51..500).await;
+    db.consume_all(quick(), |_| false).await;
+    db.store.check_expiry(&db.subscription().await, Duration::ZERO).await.unwrap();
+    assert_eq!(db.expired().await["events"], 20);
+}

@@ -246,7 +246,9 @@ impl Unrecorded {
     }
 
     fn opens_delivery(&mut self, is_ordered: bool, now: Instant) {
-        self.ordering_is_interrupted |= is_ordered;
+        // Ordered calls come first, if ordering has just been turned off.
+        self.ordering_is_interrupted |=
+            is_ordered || self.entries.front().is_some_and(|it| it.is_ordered);
         self.kept_order = None;
         self.due_by(now + SHORTEST_INTERVAL);
     }

@@ -78,6 +78,15 @@ fn under_ordering_a_failure_leaves_every_later_event_pending() {
 }
 
 #[test]
+fn calls_that_wait_for_their_key_are_given_up_before_a_later_batch_stores_them() {
+    let (mut unrecorded, now) = (Unrecorded::default(), Instant::now());
+    unrecorded.add_call(NewDelivery { head_key: Some(HeadKey::total()), ..event(0) }, now);
+    // A new version has ended the ordering. Nothing would free the key of a call that is stored as claimed.
+    unrecorded.add_pending(NewDelivery { shape: Shape::Batch, ..event(1) }, false, now);
+    assert!(unrecorded.must_store_all(now));
+}
+
+#[test]
 fn a_leader_that_stops_stores_nothing_after_its_last_call() {
     let (mut unrecorded, now) = (Unrecorded::default(), Instant::now());
     for number in 0..5 {
