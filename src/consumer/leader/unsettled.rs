@@ -24,7 +24,7 @@ const FIRST_SWEEP_AFTER: Duration = Duration::from_millis(200);
 /// Events with a stamp this old when they are read have had that time already. Stamps have whole seconds.
 const BACKLOG_AGE: Duration = Duration::from_secs(2);
 /// Later sweeps repeat at this interval. Where that would pass the rate below, about 0.5% of a
-/// core, they thin out as a segment ages.
+/// core, they thin out as a segment ages, and for a backlog at once.
 const SHORTEST_SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 const SWEPT_PER_SECOND: f64 = 5000.0;
 /// One sweep reads about this many index entries, so that discovery never waits long.
@@ -64,8 +64,8 @@ struct Segment {
     opened: Instant,
     /// When the cursor was known to have reached `through`.
     read: Instant,
-    /// The age of its newest stamp at that time. A clock can jump, so this only spaces the sweeps.
-    age_when_read: Duration,
+    /// Its stamps were old at that time. A clock can jump, so this never saves the last sweep.
+    is_backlog: bool,
     /// When the last sweep of it began.
     swept: Option<Instant>,
 }
@@ -144,8 +144,14 @@ impl Unsettled {
         if through <= *self.cursor() {
             return;
         }
-        let new =
-            Segment { through, digest, opened: now, read: now, age_when_read: age, swept: None };
+        let new = Segment {
+            through,
+            digest,
+            opened: now,
+            read: now,
+            is_backlog: age >= BACKLOG_AGE,
+            swept: None,
+        };
         if let Some(behind) = &mut self.behind_clock {
             behind.cursor = new.through;
         } else if let Some(last) = self.segments.back_mut()
@@ -170,15 +176,13 @@ impl Unsettled {
         let affordable = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
         self.segments.iter().map(move |segment| {
             let swept = match segment.swept {
-                swept if segment.age_when_read >= BACKLOG_AGE => {
-                    swept.unwrap_or(segment.read).max(segment.read)
-                }
+                swept if segment.is_backlog => swept.unwrap_or(segment.read).max(segment.read),
                 None => return segment.opened + FIRST_SWEEP_AFTER,
                 Some(swept) if swept < segment.read => return swept + FIRST_SWEEP_AFTER,
                 Some(swept) => swept,
             };
             let age = swept - segment.read;
-            let pause = affordable.min((segment.age_when_read + age) * 3);
+            let pause = if segment.is_backlog { affordable } else { affordable.min(age * 3) };
             let next = swept + pause.max(SHORTEST_SWEEP_INTERVAL);
             // The last sweep is not put off for long, since cleanup waits for it.
             let last = segment.read + self.lag + SHORTEST_SWEEP_INTERVAL.min(self.lag);
@@ -341,6 +345,14 @@ mod tests {
             assert_eq!(unsettled.cursor(), &cursor);
         }
         assert_eq!((unsettled.settled(), unsettled.next_sweep()), (&cursor, None));
+    }
+
+    #[test]
+    fn a_large_backlog_is_swept_only_when_the_lag_has_passed() {
+        let (now, mut unsettled) = (Instant::now(), Unsettled::new(Position::start(), LAG));
+        let million = Digest { count: 1_000_000, sum: 0 };
+        unsettled.advance(positions([1]).remove(0), million, BACKLOG_AGE, now);
+        assert_eq!(unsettled.next_sweep(), Some(now + LAG + SHORTEST_SWEEP_INTERVAL));
     }
 
     #[test]
