@@ -175,8 +175,12 @@ async fn no_query_examines_the_documents_of_other_subscriptions() {
     exercise(&db).await;
     db.db.run_command(doc! {"profile": 0}).await.unwrap();
 
-    // The test's own connection has no name.
-    let ours = doc! {"appName": db.db.name(), "keysExamined": {"$exists": true}};
+    // The test's own connection has no name. A change stream is no query: it reads the whole oplog.
+    let ours = doc! {
+        "appName": db.db.name(), "keysExamined": {"$exists": true},
+        "command.pipeline.$changeStream": {"$exists": false},
+        "originatingCommand.pipeline.$changeStream": {"$exists": false},
+    };
     let profile = db.db.collection::<Document>("system.profile");
     let queries: Vec<_> = profile.find(ours).await.unwrap().try_collect().await.unwrap();
     let (mut plans, mut excessive) = (BTreeSet::new(), std::collections::BTreeMap::new());
