@@ -151,6 +151,10 @@ impl NewDelivery {
         self.earlier.iter().chain([&self.last])
     }
 
+    pub fn event_count(&self) -> usize {
+        self.earlier.len() + 1
+    }
+
     /// Adds the one event of a later delivery, which is at the same stage.
     pub fn append(&mut self, later: Self) {
         self.earlier.push(std::mem::replace(&mut self.last, later.last));

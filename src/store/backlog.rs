@@ -101,7 +101,7 @@ impl Store {
         Ok(count(later).await? + count(tied).await?)
     }
 
-    /// Deliveries that the stored cursor has yet to pass, since an earlier event's call is still running.
+    /// Deliveries that the stored cursor has yet to pass, such as those behind a call that is still running.
     async fn count_ahead(
         &self,
         key: &SubscriptionKey,

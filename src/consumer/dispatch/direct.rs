@@ -15,8 +15,6 @@ use crate::{
 /// The next delivery of the topic.
 pub(in crate::consumer) struct NewWork {
     pub delivery: NewDelivery,
-    /// How many events it has, at the front of those that follow the earlier work.
-    pub events: usize,
     /// It is left pending whatever room there is.
     pub is_reserved: bool,
 }
@@ -33,7 +31,8 @@ impl Dispatch {
     }
 
     /// Takes the deliveries of a page that ends at `through`. As many as were offered are called
-    /// directly, and the rest are left pending. Returns false if there are none of those.
+    /// directly, and the rest are left pending. Returns true if any was left pending. `events` are those
+    /// of the deliveries, in the same order.
     pub fn add_page(
         self: &Arc<Self>,
         offer: &Offer,
@@ -45,7 +44,8 @@ impl Dispatch {
         let mut events = events.into_iter();
         self.with_state(|State { dispatcher, unrecorded, .. }, now| {
             let (mut room, mut left_pending) = (offer.total, false);
-            for NewWork { delivery, events: count, is_reserved } in work {
+            for NewWork { delivery, is_reserved } in work {
+                let count = delivery.event_count();
                 let bytes = events.as_slice()[..count].iter().map(|event| event.size).sum();
                 let members = events.by_ref().take(count);
                 let is_in_order = ordering.is_none_or(|it| unrecorded.keeps_order(it));

@@ -62,7 +62,7 @@ impl Materializer {
             if is_reserved {
                 dispatch.pending_due.ring_in(canary::RESERVED_FOR + canary::POLL_INTERVAL);
             }
-            work.push(NewWork { delivery, events: events.len(), is_reserved });
+            work.push(NewWork { delivery, is_reserved });
         }
         Ok(work)
     }

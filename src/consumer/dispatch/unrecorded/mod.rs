@@ -213,7 +213,7 @@ impl Unrecorded {
                 if *is_ordered {
                     return Next::Insert(delivery.clone());
                 }
-                let events = delivery.earlier.len() + 1;
+                let events = delivery.event_count();
                 self.successes = (self.successes.0 + 1, self.successes.1 + events);
                 if self.successes.1 >= FULL_CHECKPOINT {
                     self.due_by(now.instant);
@@ -309,10 +309,10 @@ impl Unrecorded {
                 self.claimed.insert(number, Claimed::of(&delivery));
             }
             if !is_ordered && matches!(delivery.stage, Stage::Succeeded(_)) {
-                let events = delivery.earlier.len() + 1;
+                let events = delivery.event_count();
                 self.successes = (self.successes.0 - 1, self.successes.1 - events);
                 if delivery.shape == Shape::Single {
-                    plan.deliveries.extend(list.take_if(|it| it.earlier.len() + 1 == LONGEST_LIST));
+                    plan.deliveries.extend(list.take_if(|it| it.event_count() == LONGEST_LIST));
                     match &mut list {
                         Some(list) => {
                             list.shape = Shape::SuccessList;
