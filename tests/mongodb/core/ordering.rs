@@ -20,7 +20,8 @@ async fn publish_keyed(db: &TestDb, numbers: std::ops::Range<u32>, key: impl Fn(
     db.publisher().await.publish_many(numbers.map(event)).await.unwrap();
 }
 
-/// Notes each call's start and end, by key. Every seventh event fails once.
+/// Notes each call's start and end, by key. Every seventh event fails its first call. That is not told
+/// by `attempt`: when the heads of all keys fail together, that is an outage, and uses no attempt.
 #[derive(Clone, Default)]
 struct Timeline(Arc<Mutex<HashMap<String, Vec<u32>>>>);
 
@@ -30,21 +31,13 @@ impl Timeline {
         let answer = move |event: Received<Numbered>| {
             let timeline = timeline.clone();
             async move {
-                let note = || {
-                    timeline
-                        .lock()
-                        .entry(event.headers["key"].clone())
-                        .or_default()
-                        .push(event.data.n)
-                };
+                let (key, n) = (&event.headers["key"], event.data.n);
+                let is_first_call = !timeline.lock().get(key).is_some_and(|it| it.contains(&n));
+                let note = || timeline.lock().entry(key.clone()).or_default().push(n);
                 note();
                 tokio::time::sleep(Duration::from_millis(2)).await;
                 note();
-                if event.data.n.is_multiple_of(7) && event.attempt == 1 {
-                    Err("once".into())
-                } else {
-                    Ok(())
-                }
+                if n.is_multiple_of(7) && is_first_call { Err("once".into()) } else { Ok(()) }
             }
         };
         pulse.subscribe(listener, answer).await.unwrap();
