@@ -68,6 +68,9 @@ struct Segment {
     is_backlog: bool,
     /// When the last sweep of it began.
     swept: Option<Instant>,
+    /// The most events that have been unsettled together with it. The end of a backlog would otherwise
+    /// seem cheap to sweep once its beginning has settled, and be swept again and again.
+    most_unsettled: usize,
 }
 
 impl Segment {
@@ -151,6 +154,7 @@ impl Unsettled {
             read: now,
             is_backlog: age >= BACKLOG_AGE,
             swept: None,
+            most_unsettled: 0,
         };
         if let Some(behind) = &mut self.behind_clock {
             behind.cursor = new.through;
@@ -170,11 +174,16 @@ impl Unsettled {
         }
     }
 
+    fn event_count(&self) -> usize {
+        self.segments.iter().map(Segment::size).sum()
+    }
+
     /// When each segment should next be swept.
     fn schedule(&self) -> impl Iterator<Item = Instant> {
-        let events: usize = self.segments.iter().map(Segment::size).sum();
-        let affordable = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
+        let events = self.event_count();
         self.segments.iter().map(move |segment| {
+            let events = events.max(segment.most_unsettled);
+            let affordable = Duration::from_secs_f64(events as f64 / SWEPT_PER_SECOND);
             let swept = match segment.swept {
                 swept if segment.is_backlog => swept.unwrap_or(segment.read).max(segment.read),
                 None => return segment.opened + FIRST_SWEEP_AFTER,
@@ -263,7 +272,8 @@ impl Unsettled {
             let segment = &mut self.segments[finding.index];
             (segment.digest, segment.swept) = (Some(finding.digest), Some(began));
         }
-        let lag = self.lag;
+        let (lag, events) = (self.lag, self.event_count());
+        self.segments.iter_mut().for_each(|it| it.most_unsettled = it.most_unsettled.max(events));
         let settles = |it: &mut Segment| it.swept.is_some_and(|swept| swept >= it.read + lag);
         while let Some(segment) = self.segments.pop_front_if(settles) {
             self.settled = segment.through;
@@ -348,11 +358,22 @@ mod tests {
     }
 
     #[test]
-    fn a_large_backlog_is_swept_only_when_the_lag_has_passed() {
-        let (now, mut unsettled) = (Instant::now(), Unsettled::new(Position::start(), LAG));
-        let million = Digest { count: 1_000_000, sum: 0 };
-        unsettled.advance(positions([1]).remove(0), million, BACKLOG_AGE, now);
-        assert_eq!(unsettled.next_sweep(), Some(now + LAG + SHORTEST_SWEEP_INTERVAL));
+    fn a_large_backlog_is_swept_once_when_the_lag_has_passed() {
+        let (start, mut unsettled) = (Instant::now(), Unsettled::new(Position::start(), LAG));
+        // A million events, read in 20 s.
+        for (position, page) in positions(1..=250).into_iter().zip(0..) {
+            let read = start + Duration::from_millis(80) * page;
+            unsettled.advance(position, Digest { count: 4000, sum: 0 }, BACKLOG_AGE, read);
+        }
+        let (mut sweeps, mut now) = (0, start);
+        while let Some(next) = unsettled.next_sweep() {
+            now = now.max(next);
+            let index = unsettled.due(now).unwrap().segments.start;
+            let digest = unsettled.segments[index].digest.unwrap();
+            unsettled.swept(&[Finding { index, digest, events: &[], as_expected: true }], now);
+            sweeps += 1;
+        }
+        assert_eq!(sweeps, 250);
     }
 
     #[test]
