@@ -81,8 +81,8 @@ bench: rust ## Speed beside other queues and MongoDB's bare writes; ARGS picks s
 		export BENCH_RIVALS; MONGODB_CACHE_GB=4 scripts/with-mongod.sh \
 		cargo bench --locked --profile "$${BENCH_PROFILE:-bench}" --bench speed -- $(ARGS)
 
-bench-operator: rust ## The operator with 500 subscriptions, on a throw-away cluster
-	e2e/scale.sh
+bench-operator: rust ## The operator and pools at scale, on a throw-away cluster; ARGS picks scenarios
+	e2e/scale.sh $(ARGS)
 
 generate: rust ## Write the CRD and its reference from the Rust types, and deploy/ from the chart
 	$(tools) helm; $(plain_yaml) >deploy/operator.yaml

@@ -20,14 +20,14 @@ metadata:
   name: pulse.pulse-system
 rules:
   - apiGroups: [pulse-operator.dev]
-    resources: [pulsesubscriptions]
+    resources: [pulsesubscriptions, pulseworkerpools]
     verbs: [get, list, watch, patch]
   - apiGroups: [pulse-operator.dev]
-    resources: [pulsesubscriptions/status]
+    resources: [pulsesubscriptions/status, pulseworkerpools/status]
     verbs: [patch]
   # Needed to set owner references that block deletion.
   - apiGroups: [pulse-operator.dev]
-    resources: [pulsesubscriptions/finalizers]
+    resources: [pulsesubscriptions/finalizers, pulseworkerpools/finalizers]
     verbs: [update]
   - apiGroups: [apps]
     resources: [deployments]
@@ -171,7 +171,7 @@ spec:
             - name: PULSE_WORKER_IMAGE_PULL_POLICY
               value: IfNotPresent
             - name: PULSE_MAX_CONCURRENT_ROLLOUTS
-              value: "3"
+              value: "5"
             - name: PULSE_ALLOW_AMBIENT_CREDENTIALS
               value: "false"
             - name: POD_NAME

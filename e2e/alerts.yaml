@@ -14,6 +14,9 @@ tests:
       - {series: 'pulse_subscription_condition{subscription="stalled", type="Ready"}', values: 0x35 1x25}
       - {series: 'pulse_subscription_condition{subscription="waiting", type="Stalled"}', values: 0x60}
       - {series: 'pulse_subscription_condition{subscription="waiting", type="Ready"}', values: 0x35 1x25}
+      - {series: 'pulse_pool_condition{pool="stalled", type="Stalled"}', values: 1x10 0x50}
+      - {series: 'pulse_pool_upgrade_failed{pool="old"}', values: 0x25 1x10 0x25}
+      - {series: 'pulse_subscription_upgrade_failed{subscription="fine"}', values: 0x60}
       - {series: 'pulse_worker_dead_letters_total{topic="clean"}', values: 0x60}
       - {series: 'pulse_worker_dead_letters_total{topic="later"}', values: 0x25 1x35}
       - {series: 'pulse_worker_dead_letters_total{topic="at-start"}', values: 3x60}
@@ -33,12 +36,14 @@ tests:
           - {labels: '{alertname="PulseBacklogUnhealthy", subscription="behind"}', value: 1}
           - {labels: '{alertname="PulseSubscriptionStalled", subscription="stalled"}', value: 1}
           - {labels: '{alertname="PulseDeadLetters", topic="at-start"}', value: 1}
+          - {labels: '{alertname="PulsePoolStalled"}', value: 1}
           - {labels: '{alertname="PulseGatewayFailing", namespace="failing"}', value: 1}
       - expr: *firing
         eval_time: 32m
         exp_samples:
           - {labels: '{alertname="PulseSubscriptionStalled", subscription="stalled"}', value: 1}
           - {labels: '{alertname="PulseSubscriptionNotReady", subscription="waiting"}', value: 1}
+          - {labels: '{alertname="PulseUpgradeFailed"}', value: 1}
           - {labels: '{alertname="PulseDeadLetters", topic="later"}', value: 1}
       - expr: *firing
         eval_time: 55m

@@ -52,7 +52,7 @@ async fn one_apply_tries_a_canary_rolls_the_rest_and_stores_the_version_last() {
 }
 
 /// Workers whose sink is a sidecar that runs `script`.
-fn with_sidecar(script: &str) -> Value {
+pub fn with_sidecar(script: &str) -> Value {
     let restricted = json!({"runAsNonRoot": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
     let sidecar = json!({
         "name": "handler", "image": BUSYBOX_IMAGE, "imagePullPolicy": "Never", "command": ["sh", "-c", script],
@@ -71,7 +71,7 @@ fn as_native_sidecar(mut spec: Value) -> Value {
     spec
 }
 
-fn answering(status: u16) -> Value {
+pub fn answering(status: u16) -> Value {
     with_sidecar(&format!(
         r#"mkdir /tmp/cgi-bin; cd /tmp/cgi-bin
         printf '%s\n' '#!/bin/sh' 'head -c "$CONTENT_LENGTH" >/dev/null' 'printf "Status: {status} No\r\n\r\n"' >handle
@@ -252,4 +252,27 @@ async fn a_resource_deleted_during_a_canary_leaves_no_canary_in_mongodb() {
     lose_canary().await;
     env.kubectl(&["delete", "psub", "neighbour"]).ok().await;
     wait_canary_revision(&env, "lost", false).await;
+}
+
+#[tokio::test]
+async fn a_wrong_url_on_a_quiet_topic_is_aborted_or_shown_and_costs_no_event() {
+    let env = TestEnv::start("wrong-url").await;
+    let at = |sink: Value| json!({"sink": sink, "maxRetries": 0, "rollout": {"canary": {"durationSeconds": 0, "idleSeconds": 0}}});
+    env.sink.answer_with(|call| if call.path == "/typo" { 404 } else { 200 });
+    env.subscribe("orders", at(env.sink_at("/events"))).await;
+
+    env.declare("orders", at(json!({"url": "http://127.0.0.1:1/"}))).await;
+    let aborted = env.wait_rollout("orders", "SinkUnreachable").await;
+    assert!(aborted["message"].as_str().unwrap().contains("refused"), "{aborted}");
+
+    env.subscribe("orders", at(env.sink_at("/typo"))).await;
+    env.publish("orders", 0..1).await;
+    let message = env.wait_condition("orders", "BacklogHealthy", "False", "SinkUnavailable").await;
+    assert!(message.contains("404"), "{message}");
+    let row = env.kubectl(&["get", "psub", "--no-headers"]).ok().await;
+    assert!(row.contains("True") && row.contains("SinkUnavailable"), "{row}");
+
+    env.subscribe("orders", at(env.sink_at("/events"))).await;
+    env.sink.wait_accepted(0..1).await;
+    assert_eq!(env.dead_letters().await, 0);
 }

@@ -10,6 +10,7 @@ mod incident;
 mod main_job;
 mod ownership;
 mod packaging;
+mod pools;
 mod rollouts;
 mod security;
 mod stalls;

@@ -112,9 +112,15 @@ async fn a_new_image_reaches_ten_subscriptions_three_at_a_time_and_holds_after_a
     env.apply(&fleet(manual(json!({})))).await;
     wait_steps(&env, &[("Complete", 10)]).await;
     let traffic = Traffic::start(&env.db, "topic-0", 2);
+    traffic.flows_to(&env.sink).await;
 
-    env.operator.install(&["--set=image.tag=e2e-next"]).await;
-    let first = wait_steps(&env, &[("AwaitingPromotion", 3), ("Queued", 7)]).await;
+    env.operator.install(&["--set=image.tag=e2e-next,maxConcurrentRollouts=3"]).await;
+    // One turn is kept for the subscription that has traffic. Promoting that one proves the image.
+    let mut first = wait_steps(&env, &[("AwaitingPromotion", 3), ("Queued", 7)]).await;
+    first.sort();
+    assert_eq!(first[0], "topic-0");
+    let has_delivered = |it: &Value| it["status"]["rollout"]["canary"]["successes"] != 0;
+    env.wait_for("topic-0", "a delivery by its canary", has_delivered).await;
     env.rollout("promote", &first[0]).ok().await;
     wait_steps(&env, &[("Complete", 1), ("AwaitingPromotion", 3), ("Queued", 6)]).await;
 
@@ -124,10 +130,13 @@ async fn a_new_image_reaches_ten_subscriptions_three_at_a_time_and_holds_after_a
             .await;
     assert!(env.wait_event(&held[0], "UpgradeHeld").await.contains(&first[1]));
     env.wait_ready(&held[0]).await;
+    assert_eq!(env.wait_ready(&first[1]).await["status"]["reason"], "UpgradeFailed");
     // A new leader knows of the abort, and turns that come free are not taken.
     env.operator.kill().await;
     env.apply(&fleet(manual(json!({"rollout": {"canary": {"manual": false}}})))).await;
     wait_steps(&env, &[("Complete", 3), ("UpgradeHeld", 6)]).await;
+    let all = ["rollout", "status", "--all", "--timeout=180", "--namespace", &env.namespace];
+    assert!(env.pulse(&all).fails().await.contains("A person asked for it"));
 
     env.rollout("retry", &first[1]).ok().await;
     wait_steps(&env, &[("Complete", 10)]).await;

@@ -13,6 +13,12 @@
 - {spec: {pollIntervalMs: 86400000}}
 - {spec: {workers: {replicas: 0, resources: {limits: {cpu: 0.5}}, podTemplate: {spec: {nodeName: a}}}}}
 - {spec: {sink: {url: "https://a:8443/x?y=@z", headers: [{name: A, value: b}, {name: C, secretRef: {name: d, key: e}}]}}}
+- {spec: {workers: {pool: billing}}}
+- {spec: {workers: {pool: billing, replicas: 2}}, refused: on the PulseWorkerPool}
+- {spec: {workers: {pool: billing, image: mine}}, refused: on the PulseWorkerPool}
+- {spec: {workers: {pool: billing, resources: {}}}, refused: on the PulseWorkerPool}
+- {spec: {workers: {pool: billing, podTemplate: {spec: {}}}}, refused: on the PulseWorkerPool}
+- {spec: {workers: {pool: Billing}}, refused: spec.workers.pool}
 - {spec: {maxRetrys: 3}, refused: maxRetrys}
 - {spec: {sink: {url: "http://a/", timeout: 5}}, refused: sink.timeout}
 - {spec: {topic: null}, refused: spec.topic}

@@ -23,25 +23,16 @@ struct Idle {
     cpu_percent: f64,
 }
 
-/// Commands a second, and mongod's CPU in percent.
-async fn load(lab: &Lab) -> [f64; 2] {
-    let window = Duration::from_secs(scaled(9) as u64);
-    let before = lab.server_load().await;
-    sleep(window).await;
-    let after = lab.server_load().await;
-    let cpu = (after.0 - before.0).div_duration_f64(window) * 100.0;
-    [(after.1 - before.1) / window.as_secs_f64(), cpu]
-}
-
 pub async fn idle(table: &mut Table) {
     const START_UP: Duration = Duration::from_secs(3);
     let (lab, sink) = (Lab::new().await, Sink::accepting());
+    let window = Duration::from_secs(scaled(9) as u64);
     let worker =
         |binary: &Binary| binary.worker(&lab.uri, &["idle"], &json!({"sink": {"url": sink.url}}));
-    let [own_commands, _] = load(&lab).await;
+    let [own_commands, _] = lab.load_over(window).await;
     let measure = async |process: Process| {
         sleep(START_UP).await;
-        let [commands, cpu_percent] = load(&lab).await;
+        let [commands, cpu_percent] = lab.load_over(window).await;
         Idle { commands: commands - own_commands, megabytes: process.peak_megabytes(), cpu_percent }
     };
     let mut results = Vec::new();

@@ -161,6 +161,15 @@ impl Lab {
         (Duration::from_micros(time("user_time_us") + time("system_time_us")), commands as f64)
     }
 
+    /// Commands a second, and mongod's CPU in percent, over the coming time.
+    pub async fn load_over(&self, window: Duration) -> [f64; 2] {
+        let before = self.server_load().await;
+        sleep(window).await;
+        let after = self.server_load().await;
+        let cpu = (after.0 - before.0).div_duration_f64(window) * 100.0;
+        [(after.1 - before.1) / window.as_secs_f64(), cpu]
+    }
+
     pub async fn cpu_time(&self) -> Duration {
         self.server_load().await.0
     }

@@ -16,6 +16,7 @@ mod latency;
 mod network;
 mod plot;
 mod publishing;
+mod quiet;
 mod rivals;
 mod sink;
 mod steady;
@@ -34,7 +35,7 @@ type Scenario = for<'a> fn(&'a mut Table) -> LocalBoxFuture<'a, ()>;
 
 /// These run only when an argument names them.
 const ON_REQUEST: [&str; 2] = ["million", "node-settings"];
-const SCENARIOS: [(&str, Scenario); 22] = [
+const SCENARIOS: [(&str, Scenario); 23] = [
     ("http", |table| draining::http(table).boxed_local()),
     ("library", |table| draining::library(table).boxed_local()),
     ("sink", |table| draining::sink_alone(table).boxed_local()),
@@ -59,6 +60,7 @@ const SCENARIOS: [(&str, Scenario); 22] = [
     ("batches", |table| draining::batches(table).boxed_local()),
     ("bulk", |table| commands::in_bulk(table).boxed_local()),
     ("idle", |table| footprint::idle(table).boxed_local()),
+    ("quiet", |table| quiet::quiet(table).boxed_local()),
 ];
 
 #[tokio::main]

@@ -7,6 +7,7 @@ import {pathToFileURL} from 'node:url'
 /**
  * @typedef {object} Job
  * @property {string} topic
+ * @property {string[]} [topics] To subscribe to, in place of `topic`.
  * @property {number} replicas Clients in this process.
  * @property {object} connect Options of each client.
  * @property {string} [sinkUrl] Where the handler posts; without it the handler does nothing.
@@ -58,14 +59,16 @@ if (job.publish) {
   await clients[0].close()
 } else {
   const options = {offsetReset: 'earliest'}
-  const {topic, batchSize} = job
+  const {topics = [job.topic], batchSize} = job
   /** @param {unknown[]} events */
   const handleBatch = events => countHandled(events.length)
   await Promise.all(
-    clients.map(client =>
-      batchSize
-        ? client.subscribeBatch(topic, handleBatch, {...options, batchSize})
-        : client.subscribe(topic, handle, options),
+    clients.flatMap(client =>
+      topics.map(topic =>
+        batchSize
+          ? client.subscribeBatch(topic, handleBatch, {...options, batchSize})
+          : client.subscribe(topic, handle, options),
+      ),
     ),
   )
 }

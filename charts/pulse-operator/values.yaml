@@ -12,8 +12,8 @@ imagePullSecrets: []
 # The workers' default image. When empty it is the operator's, so that upgrading the chart rolls
 # out every subscription. Set it to upgrade the two separately.
 workerImage: ""
-# How many subscriptions move to a new default image at a time.
-maxConcurrentRollouts: 3
+# How many subscriptions and pools move to a new default image at a time.
+maxConcurrentRollouts: 5
 
 # One replica leads and the others stand by. More than one also gets a disruption budget.
 replicas: 1

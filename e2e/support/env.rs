@@ -111,7 +111,7 @@ impl TestEnv {
     fn print_state(&self) {
         let logs = ["logs", "--selector=app.kubernetes.io/name", "--all-containers", "--prefix"];
         let commands = [
-            self.kubectl(&["get", "psub", "--output=yaml"]),
+            self.kubectl(&["get", "ppool,psub", "--output=yaml"]),
             self.kubectl(&["get", "deployments,pods", "--output=wide"]),
             self.kubectl(&["events"]),
             self.kubectl(&logs).args(["--tail=40", "--ignore-errors"]),

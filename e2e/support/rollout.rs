@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bson::{Document, doc};
 use serde_json::{Value, json};
 
-use super::{Cmd, TestEnv, eventually, merged};
+use super::{Cmd, TestEnv, eventually, merged, subscription::qualified};
 
 /// `spec`, with a canary that is judged in seconds and is never taken for idle.
 pub fn quick(spec: Value) -> Value {
@@ -133,7 +133,7 @@ impl TestEnv {
     /// What Argo CD's health check makes of the resource as it now is. Like Argo CD, this gives the
     /// script no string library.
     pub async fn argo_health(&self, name: &str) -> String {
-        let object = lua(&self.get(&format!("psub/{name}")).await);
+        let object = lua(&self.get(&qualified(name)).await);
         let check = "assert(loadfile('examples/gitops/argocd/health.lua'))";
         let script = format!(
             "local health = setfenv({check}, {{obj = {object}, ipairs = ipairs}})() \

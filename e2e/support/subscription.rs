@@ -34,7 +34,7 @@ impl TestEnv {
     /// Waits until the status describes the latest spec and `check` holds for the resource.
     pub async fn wait_for(&self, name: &str, what: &str, check: impl Fn(&Value) -> bool) -> Value {
         eventually(&format!("{name}: {what}"), async || {
-            let psub = self.get(&format!("psub/{name}")).await;
+            let psub = self.get(&qualified(name)).await;
             let current = psub["status"]["observedGeneration"] == psub["metadata"]["generation"];
             if current && check(&psub) { Ok(psub) } else { Err(psub["status"].to_string()) }
         })
@@ -81,6 +81,11 @@ impl TestEnv {
             self.pulse(&["publish", topic, "--data", &json!({"n": n}).to_string()]).ok().await;
         }
     }
+}
+
+/// A name alone is a subscription's.
+pub fn qualified(name: &str) -> String {
+    if name.contains('/') { name.into() } else { format!("psub/{name}") }
 }
 
 /// The resource's condition of that type, or null.

@@ -44,7 +44,8 @@ pub struct SubscriptionStatus {
     pub published_per_second: f64,
     pub delivered_per_second: f64,
     pub workers: Vec<Worker>,
-    pub node_consumer_active: bool,
+    /// True, or else not known: an idle Node consumer leaves no trace.
+    pub node_consumer_active: Option<bool>,
     /// The name of the worker that leads discovery, or `node`.
     pub leader: Option<String>,
     /// `Canary`, or `Rolling` while workers of two revisions run.
@@ -125,7 +126,7 @@ impl SubscriptionStatus {
         reports.sort_by(|left, right| left.name.cmp(&right.name));
         let node_consumer_active = store.node_consumer_active(subscription).await?;
         let (now, stable) = (store.now(), || reports.iter().filter(|it| !it.canary));
-        let outage = stable().find_map(|it| it.outage.as_ref());
+        let outage = stable().find_map(|it| it.sink_trouble(now));
         let rejecting = stable().find_map(|it| it.rejecting.as_ref());
         let throttled = stable().find(|it| it.throttled);
         let cause_of_state =
@@ -182,7 +183,7 @@ impl SubscriptionStatus {
             },
             published_per_second: store.publish_rate(&key.topic, window).await?,
             delivered_per_second: store.delivery_rate(key, window).await?,
-            node_consumer_active,
+            node_consumer_active: node_consumer_active.then_some(true),
             leader,
             rollout: rollout.map(Into::into),
             last_error: cause_of_state

@@ -3,5 +3,5 @@
 use super::{Failure, output::print};
 
 pub fn run() -> Result<(), Failure> {
-    print(crate::crd::definition_yaml()?.trim_end())
+    print(crate::crd::definitions_yaml()?.trim_end())
 }

@@ -1,8 +1,8 @@
 //! `pulse import`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -12,12 +12,12 @@ use super::{
 };
 use crate::{
     consumer::Tuning,
-    crd::PulseSubscription,
-    model::SubscriptionKey,
+    crd::{PulseResource, PulseSubscription, PulseWorkerPool},
+    model::{Settings, SubscriptionKey},
     store::{DEFAULT_PREFIX, Store, Subscription},
 };
 
-/// Print a manifest for each stored subscription. Changes nothing
+/// Print a manifest for each stored subscription, and a pool for each consumer group. Changes nothing
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   pulse import --mongodb-uri URI --secret mongodb > subscriptions.yaml
@@ -49,6 +49,8 @@ impl Args {
         // From all of them, so that a name does not depend on what was asked for.
         let all = scope.store.find_subscriptions(None, None).await?;
         let names = resource_names(all.iter().map(|(key, _)| key));
+        let groups: Vec<_> = all.iter().map(|(key, _)| group_alone(key)).collect();
+        let (pool_names, mut printed_pools) = (resource_names(groups.iter()), HashSet::new());
         let (found, mut failed) = (scope.find().await?, 0);
         if found.is_empty() {
             return Err(
@@ -66,8 +68,20 @@ impl Args {
                 continue;
             }
             let name = names.get(&key).cloned().unwrap_or_else(|| hashed_name(&key));
-            match async { self.document(&scope.store, &subscription?, &name).await }.await {
-                Ok(document) => output::print(document)?,
+            let group = group_alone(&key);
+            let pool = pool_names.get(&group).cloned().unwrap_or_else(|| hashed_name(&group));
+            match async { self.document(&scope.store, &subscription?, (&name, &pool)).await }.await
+            {
+                Ok(document) => {
+                    if printed_pools.insert(group) {
+                        let pool = self.manifest::<PulseWorkerPool>(&pool, json!({}));
+                        output::print(format!(
+                            "---\n{}",
+                            serde_saphyr::to_string(&pool)?.trim_end()
+                        ))?;
+                    }
+                    output::print(document)?
+                }
                 Err(error) => {
                     remark(printable(&format!("Cannot import {key}: {error}")));
                     failed += 1;
@@ -81,27 +95,46 @@ impl Args {
         }
     }
 
+    fn manifest<R: PulseResource>(&self, name: &str, spec: Value) -> Value {
+        let (version, kind) = (R::api_version(&()), R::kind(&()));
+        let mut manifest =
+            json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
+        if let Some(namespace) = &self.namespace {
+            manifest["metadata"]["namespace"] = json!(namespace);
+        }
+        manifest
+    }
+
     async fn document(
         &self,
         store: &Store,
         subscription: &Subscription,
-        name: &str,
+        (name, pool): (&str, &str),
     ) -> Result<String, Failure> {
         let Subscription { key, settings, .. } = subscription;
         if settings.retry.delay_ms.fract() != 0.0 {
             return Err("a manifest cannot state its settings exactly; in Node, make retryDelayMs a whole number and raise configVersion".into());
         }
         let mut spec = json!({
-            "mongodb": {"secretRef": {"name": self.secret, "key": self.secret_key}, "database": store.database_name()},
+            "mongodb": {"secretRef": {"name": self.secret}, "database": store.database_name()},
             "consumerGroup": key.consumer_group,
             "topic": key.topic,
-            "configVersion": settings.config_version,
         });
+        if settings.config_version != 0 {
+            spec["configVersion"] = json!(settings.config_version);
+        }
+        if self.secret_key != "uri" {
+            spec["mongodb"]["secretRef"]["key"] = json!(self.secret_key);
+        }
         if self.database.collection_prefix != DEFAULT_PREFIX {
             spec["mongodb"]["collectionPrefix"] = json!(self.database.collection_prefix);
         }
-        for (name, value) in settings.fields().into_iter().filter(|(_, value)| !value.is_null()) {
-            spec[name] = value;
+        for ((name, value), (_, default)) in
+            settings.fields().into_iter().zip(Settings::default().fields())
+        {
+            if value != default {
+                spec[name] = value;
+            }
         }
         // Node does not store it, and our cleanup has to agree with what its workers write.
         let retention = store.observed_history_retention(key).await?;
@@ -110,15 +143,8 @@ impl Args {
         {
             spec["historyRetentionMs"] = json!(retention.as_millis() as u64);
         }
-        let mut manifest = json!({
-            "apiVersion": <PulseSubscription as kube::Resource>::api_version(&()),
-            "kind": "PulseSubscription",
-            "metadata": {"name": name},
-            "spec": spec,
-        });
-        if let Some(namespace) = &self.namespace {
-            manifest["metadata"]["namespace"] = json!(namespace);
-        }
+        spec["workers"] = json!({"pool": pool});
+        let manifest = self.manifest::<PulseSubscription>(name, spec);
         PulseSubscription::from_manifest(manifest.clone())?;
         let mut text = String::from("---\n");
         if store.needs_migration(subscription).await? {
@@ -133,6 +159,11 @@ impl Args {
 
 /// Leaves room for a hash within a resource's 63 characters.
 const LONGEST_SLUG: usize = 54;
+
+/// A pool is named as a subscription to no topic would be.
+fn group_alone(key: &SubscriptionKey) -> SubscriptionKey {
+    SubscriptionKey::new(&key.consumer_group, "")
+}
 
 fn slug(key: &SubscriptionKey) -> String {
     let text = format!("{}-{}", key.consumer_group, key.topic).to_ascii_lowercase();
@@ -153,8 +184,8 @@ fn hashed_name(key: &SubscriptionKey) -> String {
 fn resource_names<'a>(
     keys: impl Iterator<Item = &'a SubscriptionKey>,
 ) -> HashMap<SubscriptionKey, String> {
-    let mut by_slug = HashMap::<_, Vec<_>>::new();
-    keys.for_each(|key| by_slug.entry(slug(key)).or_default().push(key));
+    let mut by_slug = HashMap::<_, HashSet<_>>::new();
+    keys.for_each(|key| _ = by_slug.entry(slug(key)).or_default().insert(key));
     let named = by_slug.iter().flat_map(|(slug, keys)| {
         let plain = keys.len() == 1 && (1..=LONGEST_SLUG).contains(&slug.len());
         keys.iter()
@@ -184,6 +215,6 @@ mod tests {
         assert_eq!(names[&keys[0]], "billing-order-created");
         let valid = regex_lite::Regex::new("^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$").unwrap();
         assert!(names.values().all(|name| valid.is_match(name)), "{names:?}");
-        assert_eq!(names.values().collect::<std::collections::HashSet<_>>().len(), keys.len());
+        assert_eq!(names.values().collect::<HashSet<_>>().len(), keys.len());
     }
 }

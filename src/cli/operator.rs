@@ -19,8 +19,8 @@ pub struct Args {
     /// Tells this cluster's resources from another's in a shared database [default: the UID of kube-system]
     #[arg(long, env = "PULSE_CLUSTER_NAME")]
     cluster_name: Option<String>,
-    /// How many subscriptions move to a new default image at a time
-    #[arg(long, env = "PULSE_MAX_CONCURRENT_ROLLOUTS", default_value = "3")]
+    /// How many subscriptions and pools move to a new default image at a time
+    #[arg(long, env = "PULSE_MAX_CONCURRENT_ROLLOUTS", default_value = "5")]
     max_concurrent_rollouts: NonZeroUsize,
     /// Let a MongoDB URI in a Secret use this process's files and cloud identity
     #[arg(long, env = "PULSE_ALLOW_AMBIENT_CREDENTIALS")]

@@ -2,19 +2,24 @@
 
 use std::time::Duration;
 
-use kube::Api;
-use kube::api::{Patch, PatchParams};
+use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::Failure;
 use super::kubernetes::{client, explain, read};
 use super::output::{print, printable};
-use crate::crd::{self, Phase, PulseSubscription, RolloutStatus, Status};
+use crate::crd::{
+    self, Phase, PulseSubscription, PulseWorkerPool, Requests, RolloutStatus, Status,
+};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   pulse rollout status billing-orders -n shop --timeout 600
-  pulse rollout promote billing-orders -n shop")]
+  pulse rollout status --all -A   # after an upgrade of the operator
+  pulse rollout promote billing-orders -n shop
+  pulse rollout abort ppool/billing -n shop")]
 pub struct Args {
     #[command(subcommand)]
     command: Command,
@@ -30,8 +35,15 @@ pub struct Args {
 enum Command {
     /// Follow the rollout until it ends; fails if it is aborted or stalled
     Status {
-        /// The PulseSubscription
-        name: String,
+        /// A PulseSubscription, or ppool/NAME for a pool
+        #[arg(required_unless_present = "all")]
+        name: Option<String>,
+        /// Follow every subscription and pool of the namespace
+        #[arg(long, conflicts_with = "name")]
+        all: bool,
+        /// With --all: those of every namespace
+        #[arg(short = 'A', long, requires = "all", conflicts_with = "name")]
+        all_namespaces: bool,
         /// Print where it stands now, and do not wait
         #[arg(long)]
         no_wait: bool,
@@ -41,17 +53,17 @@ enum Command {
     },
     /// Promote the canary as soon as it is ready, without further checks
     Promote {
-        /// The PulseSubscription
+        /// A PulseSubscription, or ppool/NAME for a pool
         name: String,
     },
     /// Stop the rollout and go back to the stable revision
     Abort {
-        /// The PulseSubscription
+        /// A PulseSubscription, or ppool/NAME for a pool
         name: String,
     },
     /// Try an aborted revision again, or let a queued upgrade go ahead
     Retry {
-        /// The PulseSubscription
+        /// A PulseSubscription, or ppool/NAME for a pool
         name: String,
     },
 }
@@ -59,17 +71,57 @@ enum Command {
 /// How long a running operator may need to act on a request, a change of leader included.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(500);
+/// Reading all resources costs the API server more.
+const POLL_OF_ALL: Duration = Duration::from_secs(2);
+/// A new operator may be ready before it leads, and so before any rollout has begun.
+const LEADER_CHANGE: Duration = Duration::from_secs(10);
+
+/// Both kinds are read alike.
+#[derive(Clone, Copy)]
+enum Kind {
+    Subscription,
+    Pool,
+}
+
+impl Kind {
+    fn api(self, client: &Client, namespace: Option<&str>) -> Api<DynamicObject> {
+        let kind = match self {
+            Self::Subscription => ApiResource::erase::<PulseSubscription>(&()),
+            Self::Pool => ApiResource::erase::<PulseWorkerPool>(&()),
+        };
+        match namespace {
+            Some(namespace) => Api::namespaced_with(client.clone(), namespace, &kind),
+            None => Api::all_with(client.clone(), &kind),
+        }
+    }
+}
+
+fn parse_name(argument: &str) -> Result<(Kind, &str), Failure> {
+    match argument.split_once('/') {
+        None => Ok((Kind::Subscription, argument)),
+        Some(("psub" | "pulsesubscription", name)) => Ok((Kind::Subscription, name)),
+        Some(("ppool" | "pool" | "pulseworkerpool", name)) => Ok((Kind::Pool, name)),
+        Some(_) => Err("give a subscription as NAME, and a pool as ppool/NAME".into()),
+    }
+}
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let client = client(args.context).await?;
     let namespace = args.namespace.unwrap_or_else(|| client.default_namespace().to_owned());
-    let api = Api::namespaced(client, &namespace);
     let (name, annotation, allowed): (_, _, fn(&RolloutStatus) -> bool) = match args.command {
-        Command::Status { name, no_wait, timeout } => {
+        Command::Status { name, all_namespaces, no_wait, timeout, .. } => {
             let limit =
                 timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
-            let followed = tokio::time::timeout(limit, follow(&api, &name, !no_wait)).await;
-            return followed.unwrap_or_else(|_| {
+            let follow = async {
+                let Some(name) = &name else {
+                    let namespace = Some(&*namespace).filter(|_| !all_namespaces);
+                    return follow_all(&client, namespace, !no_wait).await;
+                };
+                let (kind, name) = parse_name(name)?;
+                follow(&kind.api(&client, Some(&namespace)), name, !no_wait).await
+            };
+            return tokio::time::timeout(limit, follow).await.unwrap_or_else(|_| {
+                let name = name.as_deref().unwrap_or("some resources");
                 Err(format!("the rollout of {name} has not ended in time").into())
             });
         }
@@ -79,34 +131,34 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             (name, crd::RETRY, |rollout| matches!(rollout.phase, Phase::Aborted | Phase::Queued))
         }
     };
+    let (kind, name) = parse_name(&name)?;
+    let api = kind.api(&client, Some(&namespace));
     let requested =
-        tokio::time::timeout(OPERATOR_PATIENCE, request(&api, &name, annotation, allowed)).await;
+        tokio::time::timeout(OPERATOR_PATIENCE, request(&api, name, annotation, allowed)).await;
     requested
         .unwrap_or_else(|_| Err(format!("the operator has not seen {name}; is it running?").into()))
 }
 
 /// The status, if it describes the latest spec and has answered every abort and retry.
-async fn current(api: &Api<PulseSubscription>, name: &str) -> Result<Option<Status>, Failure> {
-    let resource = read(|| api.get(name)).await?;
-    let (asked, observed) = (resource.requests(), resource.is_observed());
-    Ok(resource.status.filter(|status| {
-        let handled = status.handled.clone().unwrap_or_default();
-        let answered = (asked.abort, asked.retry) == (handled.abort, handled.retry);
-        // An operator that cannot reach MongoDB leaves a retry for later, and says why.
-        let held = !status.is("IndexesReady")
-            || status.condition("Stalled").is_some_and(|it| it.reason != "RolloutAborted");
-        observed && (answered || held)
-    }))
+fn current(resource: &DynamicObject) -> Option<Status> {
+    let status: Status = serde_json::from_value(resource.data["status"].clone()).ok()?;
+    let (asked, handled) = (Requests::on(resource), status.handled.clone().unwrap_or_default());
+    let answered = (asked.abort, asked.retry) == (handled.abort, handled.retry);
+    // An operator that cannot reach MongoDB leaves a retry for later, and says why.
+    let held = status.condition("IndexesReady").is_some_and(|it| it.status != "True")
+        || status.condition("Stalled").is_some_and(|it| it.reason != "RolloutAborted");
+    let is_observed = Some(status.observed_generation) == resource.metadata.generation;
+    (is_observed && (answered || held)).then_some(status)
 }
 
 async fn request(
-    api: &Api<PulseSubscription>,
+    api: &Api<DynamicObject>,
     name: &str,
     annotation: &str,
     allowed: fn(&RolloutStatus) -> bool,
 ) -> Result<(), Failure> {
     let status = loop {
-        match current(api, name).await? {
+        match current(&read(|| api.get(name)).await?) {
             Some(status) => break status,
             None => tokio::time::sleep(POLL).await,
         }
@@ -122,25 +174,78 @@ async fn request(
     print(format!("Asked the operator to {verb} revision {} of {name}.", rollout.revision))
 }
 
-async fn follow(api: &Api<PulseSubscription>, name: &str, wait: bool) -> Result<(), Failure> {
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    UnderWay,
+    Complete,
+    Failed,
+    /// It waits for a person to deal with an upgrade that has failed elsewhere.
+    Held,
+}
+
+/// With a line that says more.
+fn progress(resource: &DynamicObject) -> (Progress, String) {
+    let Some(status) = current(resource) else {
+        return (Progress::UnderWay, "Waiting for the operator".into());
+    };
+    let progress = match &status.rollout {
+        _ if status.is("Stalled") => Progress::Failed,
+        Some(rollout) if rollout.has_failed() => Progress::Failed,
+        Some(rollout) if rollout.reason == "UpgradeHeld" => Progress::Held,
+        Some(rollout) if rollout.phase == Phase::Complete && status.is("Ready") => {
+            Progress::Complete
+        }
+        _ => Progress::UnderWay,
+    };
+    (progress, describe(&status))
+}
+
+async fn follow(api: &Api<DynamicObject>, name: &str, wait: bool) -> Result<(), Failure> {
     let mut last = String::new();
     loop {
-        let status = current(api, name).await?;
-        let line = status.as_ref().map_or("Waiting for the operator".into(), describe);
-        if status.as_ref().is_some_and(|status| status.is("Stalled")) {
+        let (progress, line) = progress(&read(|| api.get(name)).await?);
+        if progress == Progress::Failed {
             return Err(line.into());
         }
         if line != last {
             print(&line)?;
             last = line;
         }
-        let complete = |status: Status| {
-            status.is("Ready") && status.rollout.is_some_and(|it| it.phase == Phase::Complete)
-        };
-        if !wait || status.is_some_and(complete) {
+        if !wait || progress == Progress::Complete {
             return Ok(());
         }
         tokio::time::sleep(POLL).await;
+    }
+}
+
+/// It waits for all that can still end by themselves, and then fails if any has not completed.
+async fn follow_all(client: &Client, namespace: Option<&str>, wait: bool) -> Result<(), Failure> {
+    let (began, everything, mut last) = (Instant::now(), ListParams::default(), String::new());
+    loop {
+        let mut all = Vec::new();
+        for (kind, prefix) in [(Kind::Pool, "ppool/"), (Kind::Subscription, "")] {
+            let api = kind.api(client, namespace);
+            all.extend(read(|| api.list(&everything)).await?.iter().map(|resource| {
+                let ((progress, line), name) = (progress(resource), resource.name_any());
+                let namespace = resource.namespace().unwrap_or_default();
+                (progress, format!("{prefix}{name} in {namespace}: {line}"))
+            }));
+        }
+        let with = |wanted| all.iter().filter(move |it| it.0 == wanted).map(|it| it.1.as_str());
+        let waiting = with(Progress::UnderWay).next();
+        let example = waiting.map(|line| format!("; waiting for {line}")).unwrap_or_default();
+        let line =
+            format!("{} of {} complete{example}", with(Progress::Complete).count(), all.len());
+        if line != last {
+            print(&line)?;
+            last = line;
+        }
+        if !wait || waiting.is_none() && began.elapsed() > LEADER_CHANGE {
+            let failed: Vec<_> =
+                with(Progress::Failed).chain(with(Progress::Held).take(1)).collect();
+            return if failed.is_empty() { Ok(()) } else { Err(failed.join("\n").into()) };
+        }
+        tokio::time::sleep(POLL_OF_ALL).await;
     }
 }
 

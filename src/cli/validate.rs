@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     Failure,
-    manifests::{Manifests, Problems},
+    manifests::{Declared, Manifests, Problems},
     output::{self, counted, table},
 };
 
@@ -28,8 +28,8 @@ pub struct Args {
 
 impl Args {
     pub fn run(self) -> Result<(), Failure> {
-        let found = match Manifests::read(&self.files) {
-            Ok(manifests) => manifests.subscriptions,
+        let manifests = match Manifests::read(&self.files) {
+            Ok(manifests) => manifests,
             Err(Problems(problems)) => {
                 let result = json!({"valid": false, "problems": problems});
                 let failure = format!("found {}", counted(problems.len() as u64, "problem"));
@@ -38,17 +38,35 @@ impl Args {
                 return Err(failure.into());
             }
         };
-        let listed = found
-            .iter()
-            .map(|it| json!({"file": it.file, "line": it.line, "name": it.resource.name_any()}));
+        let (subscriptions, pools) = (listed(&manifests.subscriptions), listed(&manifests.pools));
         self.output.print(
-            &json!({"valid": true, "subscriptions": listed.collect::<Vec<_>>()}),
+            &json!({"valid": true, "subscriptions": subscriptions, "pools": pools}),
             || {
-                let rows = found.iter().map(|it| {
-                    vec![it.resource.name_any(), format!("{}:{}", it.file, it.line), "valid".into()]
-                });
+                let row = |kind: &'static str| {
+                    move |it: &Listed| {
+                        let place = format!("{}:{}", it.file, it.line);
+                        vec![format!("{kind}{}", it.name), place, "valid".into()]
+                    }
+                };
+                let rows = pools.iter().map(row("ppool/")).chain(subscriptions.iter().map(row("")));
                 table(&["NAME", "WHERE", "RESULT"], rows)
             },
         )
     }
+}
+
+#[derive(serde::Serialize)]
+struct Listed {
+    file: String,
+    line: u64,
+    name: String,
+}
+
+fn listed(declared: &[Declared<impl kube::Resource>]) -> Vec<Listed> {
+    let entry = |Declared { file, line, resource }: &Declared<_>| Listed {
+        file: file.clone(),
+        line: *line,
+        name: ResourceExt::name_any(resource),
+    };
+    declared.iter().map(entry).collect()
 }

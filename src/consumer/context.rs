@@ -37,9 +37,13 @@ impl ConsumerOptions {
         }
     }
 
-    /// The stored flag outlives its resource, so only the operator's own workers heed it.
+    /// The stored control outlives its resource, so only the operator's own workers heed it.
+    pub(super) fn is_the_operators(&self) -> bool {
+        self.declared.is_none()
+    }
+
     pub(super) fn is_paused(&self, subscription: &Subscription) -> bool {
-        self.paused || self.declared.is_none() && subscription.control.paused
+        self.paused || self.is_the_operators() && subscription.control.paused
     }
 }
 

@@ -24,4 +24,9 @@ pub trait Handler: Send + Sync + 'static {
 
     /// Whether a stored batch is given in one call, rather than event by event.
     fn takes_batches(&self) -> bool;
+
+    /// Tries whether a call would find a connection, without making one. The error says why not.
+    fn check_connection(&self) -> BoxFuture<'_, Result<(), String>> {
+        Box::pin(std::future::ready(Ok(())))
+    }
 }

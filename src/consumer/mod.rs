@@ -23,6 +23,7 @@ mod leader;
 mod pacer;
 mod policy;
 mod report;
+mod sink_check;
 mod supervisor;
 mod trace;
 mod tuning;

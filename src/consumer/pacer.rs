@@ -3,12 +3,19 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout_at},
+};
 
 /// Under steady load this lets a page gather, at less delay than one majority write.
 const SHORTEST_WAIT: Duration = Duration::from_millis(2);
 
-/// The leader hears of nearly all work from its own tasks, so it polls less.
+/// A poll that can wait this long is shared with the other subscriptions of the process. That takes one
+/// more round trip when it finds something.
+pub(super) const SHORTEST_SHARED_POLL: Duration = Duration::from_millis(100);
+
+/// The leader hears of nearly all work from its own tasks or a change stream, so it polls less.
 pub(super) fn leaders_poll(poll: Duration) -> Duration {
     (poll * 10).min(Duration::from_secs(5)).max(poll)
 }
@@ -68,19 +75,35 @@ impl Alarm {
         self.changed.notify_one();
     }
 
-    pub async fn wait(&self, longest: Duration) {
-        let deadline = Instant::now() + longest;
-        loop {
-            let until = {
-                let (now, mut times) = (Instant::now(), self.times.lock());
-                let until = times.first().map_or(deadline, |first| deadline.min(*first));
-                if until <= now {
-                    times.retain(|time| *time > now);
-                    return;
-                }
-                until
-            };
-            tokio::time::timeout_at(until, self.changed.notified()).await.ok();
+    /// Returns when it rings, or when `other` has ended.
+    pub async fn wait_or(&self, other: impl Future<Output = ()>) {
+        tokio::select! {
+            biased;
+            () = self.wait() => {}
+            () = other => {}
         }
+    }
+
+    async fn wait(&self) {
+        loop {
+            let next = {
+                let (now, mut times) = (Instant::now(), self.times.lock());
+                if times.first().is_some_and(|first| *first <= now) {
+                    return times.retain(|time| *time > now);
+                }
+                times.first().copied()
+            };
+            match next {
+                Some(next) => drop(timeout_at(next, self.changed.notified()).await),
+                None => self.changed.notified().await,
+            }
+        }
+    }
+}
+
+/// A timer rounds up to its next tick, which a wait of no time need not wait for.
+pub(super) async fn pause(time: Duration) {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
     }
 }

@@ -13,14 +13,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{context::Context, dispatch::Dispatch, leader::Term};
 use crate::{
-    model::{Event, LatestAnswers, SinkTrouble, Verdict},
+    model::{Event, LatestAnswers, SinkTrouble, Trouble, Verdict},
     store::WorkerReport,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 /// While a failure waits for evidence, reports are written and read this often.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(400);
-/// An unchanged report is written this often, to show that the worker lives.
+/// A report is renewed this often, to show that the worker lives.
 const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
 /// Counts since the consumer started.
@@ -37,6 +37,8 @@ pub struct Stats {
     /// From publishing to success.
     pub delivery_seconds: Histogram,
     last_error: Mutex<Option<String>>,
+    /// Set by the check of the sink.
+    pub(super) unreachable: Mutex<Option<Trouble>>,
     started_at: DateTime,
 }
 
@@ -52,6 +54,7 @@ impl Stats {
             call_seconds: Histogram::new(exponential_buckets(0.001, 2.5, 13)),
             delivery_seconds: Histogram::new(exponential_buckets(0.005, 3.0, 15)),
             last_error: Mutex::new(None),
+            unreachable: Mutex::new(None),
             started_at,
         }
     }
@@ -108,6 +111,7 @@ pub(super) fn current(
         late_events: count(&stats.late_events),
         in_flight: dispatch.map_or(0, Dispatch::claimed) as i64,
         outage,
+        unreachable: stats.unreachable.lock().clone(),
         rejecting,
         throttled,
         latest_answers: dispatch.map(Dispatch::latest_answers).unwrap_or_default(),
@@ -125,16 +129,36 @@ pub(super) async fn run(
     current: impl Fn() -> WorkerReport,
     until: &CancellationToken,
 ) {
-    let mut saved: Option<WorkerReport> = None;
+    let saved = Mutex::new(None);
+    let keep_alive = async {
+        loop {
+            if !matches!(context.store.renew_report_within(&context.id, KEEP_ALIVE).await, Ok(true))
+            {
+                *saved.lock() = None;
+            }
+        }
+    };
+    tokio::select! {
+        () = publish_news(context, dispatch, current, &saved, until) => {}
+        () = keep_alive => {}
+    }
+}
+
+async fn publish_news(
+    context: &Context,
+    dispatch: &Arc<Dispatch>,
+    current: impl Fn() -> WorkerReport,
+    saved: &Mutex<Option<WorkerReport>>,
+    until: &CancellationToken,
+) {
     loop {
         let report = current();
-        let news = saved.as_ref().is_none_or(|saved| {
-            report.updated_at.saturating_duration_since(saved.updated_at) >= KEEP_ALIVE
-                || *saved != WorkerReport { updated_at: saved.updated_at, ..report.clone() }
+        let is_news = saved.lock().as_ref().is_none_or(|saved| {
+            *saved != WorkerReport { updated_at: saved.updated_at, ..report.clone() }
         });
-        if news {
+        if is_news {
             match context.store.save_report(&context.key, &report).await {
-                Ok(()) => saved = Some(report),
+                Ok(()) => *saved.lock() = Some(report),
                 Err(error) => context.log_failure("reporting", &error),
             }
         }

@@ -1,7 +1,10 @@
-//! The `PulseSubscription` resource: its types, its definition, and what it means to the runtime.
+//! The resources `PulseSubscription` and `PulseWorkerPool`: their types, their definitions, and what they
+//! mean to the runtime.
 
 mod convert;
 mod definition;
+mod kinds;
+mod pool;
 mod requests;
 mod rules;
 mod sink;
@@ -12,7 +15,9 @@ pub(crate) mod tests;
 mod validate;
 mod workers;
 
-pub use definition::definition_yaml;
+pub use definition::definitions_yaml;
+pub use kinds::PulseResource;
+pub use pool::*;
 pub use requests::{ABORT, PROMOTE, RETRY, Requests, TAKE_OVER};
 pub use sink::*;
 pub use spec::*;

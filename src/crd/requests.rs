@@ -4,8 +4,6 @@ use kube::ResourceExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::PulseSubscription;
-
 pub const PROMOTE: &str = "pulse-operator.dev/promote";
 pub const ABORT: &str = "pulse-operator.dev/abort";
 pub const RETRY: &str = "pulse-operator.dev/retry";
@@ -29,11 +27,11 @@ pub struct Requests {
     pub take_over: Option<String>,
 }
 
-impl PulseSubscription {
+impl Requests {
     /// Every request on the resource, acted on or not.
-    pub fn requests(&self) -> Requests {
-        let value = |name| self.annotations().get(name).cloned();
-        Requests {
+    pub fn on(resource: &impl kube::Resource) -> Self {
+        let value = |name| resource.annotations().get(name).cloned();
+        Self {
             promote: value(PROMOTE),
             abort: value(ABORT),
             retry: value(RETRY),

@@ -1,6 +1,6 @@
 //! The rules that span fields, in CEL for the API server and in Rust for manifests that never meet one.
 
-use super::PulseSubscriptionSpec;
+use super::{PulseSubscriptionSpec, WorkersSpec};
 use crate::model::{StoredSettings, limits::DEFAULT_MAX_RETRIES};
 
 pub(super) struct Rule {
@@ -16,10 +16,15 @@ pub(super) struct Rule {
 pub(super) const MAX_NAME_LENGTH: usize = 63;
 pub(super) const NAME_TOO_LONG: &str = "metadata.name: must be at most 63 characters long";
 
-pub(super) fn all() -> Vec<Rule> {
+pub(super) fn short_name() -> Rule {
+    let cel = format!("size(self.metadata.name) <= {MAX_NAME_LENGTH}");
+    Rule { path: "", cel, message: NAME_TOO_LONG, holds: None }
+}
+
+pub(super) fn of_subscriptions() -> Vec<Rule> {
     let rule = |path, cel: &str, message, holds| Rule { path, cel: cel.into(), message, holds };
     vec![
-        rule("", &format!("size(self.metadata.name) <= {MAX_NAME_LENGTH}"), NAME_TOO_LONG, None),
+        short_name(),
         rule(
             "",
             &version_is_not_reused(),
@@ -59,6 +64,16 @@ pub(super) fn all() -> Vec<Rule> {
             "!has(self.orderingKey) || !has(self.batchSize)",
             "orderingKey cannot be combined with batchSize",
             None,
+        ),
+        rule(
+            "spec.workers",
+            "!has(self.pool) || (self.replicas == 1 && !has(self.image) && !has(self.resources) && !has(self.podTemplate))",
+            "a member of a pool has no pods of its own: set replicas, image, resources and podTemplate on the PulseWorkerPool",
+            Some(|spec| {
+                let only_the_pool =
+                    WorkersSpec { pool: spec.workers.pool.clone(), ..Default::default() };
+                spec.workers.pool.is_none() || spec.workers == only_the_pool
+            }),
         ),
         rule("spec.retryBackoffMultiplier", "self > 0.0", "must be more than 0", None),
         rule(

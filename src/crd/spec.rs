@@ -84,12 +84,11 @@ pub struct PulseSubscriptionSpec {
     #[serde(default = "small::<{ limits::DEFAULT_MAX_CONCURRENCY }>")]
     #[schemars(range(min = limits::MAX_CONCURRENCY.min, max = limits::MAX_CONCURRENCY.max))]
     pub max_concurrency: u32,
-    /// The longest wait between two polls for new events.
+    /// The longest wait between two polls for new events. While a change stream announces them, it is ten times as long, up to 5 s.
     #[serde(default = "number::<{ limits::DEFAULT_POLL_INTERVAL_MS }>")]
     #[schemars(range(min = limits::POLL_INTERVAL_MS.min, max = limits::POLL_INTERVAL_MS.max))]
     pub poll_interval_ms: u64,
-    /// Always wake at once through a change stream. Each open one slows every write in the deployment a
-    /// little. Without this, a worker opens one only while its topic has about 10 to 100 events a second.
+    /// Always wake at once through a change stream, which slows every write in the deployment a little. Without this, a topic uses one while it has under 100 events a second: in a pool always, and alone from 10 a second.
     #[serde(default)]
     pub change_stream: bool,
     /// How long a crashed worker's deliveries wait before another takes them.

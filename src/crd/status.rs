@@ -1,10 +1,11 @@
-//! What the operator reports. It is also the operator's only memory: see [`RolloutStatus`].
+//! What the operator reports, of a subscription or a pool. Each kind's definition leaves out the fields
+//! that belong to the other. It is also the operator's only memory: see [`RolloutStatus`].
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{PulseSubscription, Requests, StoredSettings};
+use super::{Requests, StoredSettings};
 
 /// What the operator last saw and did.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -13,7 +14,13 @@ pub struct Status {
     /// The generation that this status describes; -1 until the operator has seen the resource.
     #[serde(default = "unobserved")]
     pub observed_generation: i64,
-    /// `Ready`, `Reconciling`, `Stalled`, `IndexesReady`, `ConfigSynced`, `WorkersAvailable` and `BacklogHealthy`.
+    /// The worst thing that is true, as the reason of a condition or `UpgradeFailed`; or else `Ready`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The same, in a sentence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// `Ready`, `Reconciling`, `Stalled` and `WorkersAvailable`. A subscription also has `IndexesReady`, `ConfigSynced` and `BacklogHealthy`, and a pool `MembersHealthy`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -35,15 +42,30 @@ pub struct Status {
     /// The label selector of those pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub selector: Option<String>,
-    /// The events that are still owed to the group.
+    /// How many subscriptions name this pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub members: Option<u32>,
+    /// Those of them that are Ready.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_members: Option<u32>,
+    /// The pools that are to run this subscription. During a move there are two.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pools: Vec<Membership>,
+    /// The events that are still owed. For a pool, the sum over its members that are not paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub backlog: Option<BacklogStatus>,
     /// The current or last rollout.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rollout: Option<RolloutStatus>,
-    /// A Node service is consuming in this group. It ignores ordering and `paused`.
+    /// True if a Node service was seen consuming in the last five minutes. It is never false, because an idle Node consumer leaves no trace.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_consumer_active: Option<bool>,
+    /// When a Node service was last seen, to the minute. It may have been running ever since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_last_seen: Option<Time>,
+    /// A hash of the sink and the handler that the subscription began with, or that last took an event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub proven_sink: Option<String>,
     /// The last known position in the topic, from which a deleted subscription document is made again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<PositionStatus>,
@@ -56,14 +78,28 @@ fn unobserved() -> i64 {
     -1
 }
 
-impl PulseSubscription {
-    /// Whether the status describes the latest spec.
-    pub fn is_observed(&self) -> bool {
-        self.status.as_ref().map(|status| status.observed_generation) == self.metadata.generation
-    }
+/// Whether a reason says that something is wrong. The others are part of any rollout.
+pub(crate) fn is_trouble(reason: &str) -> bool {
+    const ROUTINE: [&str; 9] = [
+        "Ready",
+        "BuildingIndexes",
+        "AwaitingRollout",
+        "Canary",
+        "Draining",
+        "Rolling",
+        "Committing",
+        "NotStarted",
+        "WorkersUnavailable",
+    ];
+    !ROUTINE.contains(&reason)
 }
 
 impl Status {
+    /// The reason, if it says that something is wrong.
+    pub fn trouble(&self) -> Option<&str> {
+        self.reason.as_deref().filter(|reason| is_trouble(reason))
+    }
+
     /// The condition of this type, if it has been reported.
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.type_ == kind)
@@ -73,6 +109,16 @@ impl Status {
     pub fn is(&self, kind: &str) -> bool {
         self.condition(kind).is_some_and(|condition| condition.status == "True")
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Membership {
+    /// The pool's name.
+    pub pool: String,
+    /// The subscription's revision that the pool is to run.
+    pub revision: String,
+    /// What the pool's pods are told of it, as JSON.
+    pub config: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -146,7 +192,7 @@ pub struct RolloutStatus {
     pub reason: String,
     /// The same, in a sentence.
     pub message: String,
-    /// The rollout comes from an upgrade of the operator alone, and so takes its turn.
+    /// The rollout comes from an upgrade of the operator alone. It takes its turn, and leaves `Ready` as it is.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub upgrade: bool,
     /// No worker runs until the settings are stored.
@@ -161,12 +207,20 @@ pub struct RolloutStatus {
     /// A hash of the fields of `spec` that made the stable revision.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_spec_hash: Option<String>,
-    /// The stable revision's pod template, as JSON, from which its Deployment is put right.
+    /// The stable revision's pod template, or its entry of `pools`, as JSON. The workers are put right from it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_template: Option<String>,
 }
 
 impl RolloutStatus {
+    /// The reason of a `Rolling` phase that has stopped making progress.
+    pub const FAILED: &str = "RolloutFailed";
+
+    /// It gets no further without a person.
+    pub fn has_failed(&self) -> bool {
+        self.phase == Phase::Aborted || self.phase == Phase::Rolling && self.reason == Self::FAILED
+    }
+
     /// A first install has nothing to go back to, and a commit cannot be taken back. After a drain's
     /// commit, an abort brings back the pods alone, as a revert would.
     pub fn can_abort(&self) -> bool {

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::definition::schema;
+use super::definition::{pool_schema, subscription_schema as schema};
 use super::*;
 use crate::consumer::Tuning;
 use crate::worker::{CONFIG_VERSION, WorkerConfig};
@@ -22,6 +22,12 @@ fn manifest(changes: Value) -> Value {
 
 pub fn resource(changes: Value) -> PulseSubscription {
     PulseSubscription::from_manifest(manifest(changes)).unwrap()
+}
+
+pub fn pool(spec: Value) -> PulseWorkerPool {
+    let metadata = json!({"name": "billing", "namespace": "shop", "uid": "2", "generation": 1});
+    let manifest = json!({"apiVersion": "pulse-operator.dev/v1alpha1", "kind": "PulseWorkerPool", "metadata": metadata, "spec": spec});
+    PulseWorkerPool::from_manifest(manifest).unwrap()
 }
 
 /// Every field under `node`, with whether its parent requires it.
@@ -79,22 +85,43 @@ fn reference() -> String {
             _ => name.to_owned(),
         }
     };
-    let mut text =
-        "## Fields of `spec`\n\n| Field | Type | Default | Meaning |\n|---|---|---|---|\n"
-            .to_owned();
-    for (path, field, required) in fields("", &schema()["properties"]["spec"]) {
-        let default = match &field["default"] {
-            Value::Null if required => "required".into(),
-            Value::Null | Value::Object(_) => String::new(),
-            value => format!("`{}`", value.to_string().trim_matches('"')),
+    let mut text = String::new();
+    // A pool's fields are listed only as far as a subscription does not have them.
+    let is_own = |path: &str, part: &str| {
+        !path.starts_with("rollout.")
+            && (part == "spec"
+                || schema()["properties"][part]["properties"]
+                    .get(path.split(['.', '[']).next().unwrap())
+                    .is_none())
+    };
+    for (kind_name, schema) in [("a subscription", schema()), ("a pool", pool_schema())] {
+        let listed = |part: &str| {
+            let mut fields = fields("", &schema["properties"][part]);
+            fields.retain(|(path, ..)| kind_name != "a pool" || is_own(path, part));
+            fields
         };
-        text += &format!("| `{path}` | {} | {default} | {} |\n", kind(field), description(field));
+        text += &format!("## Fields of {kind_name}'s `spec`\n\n");
+        text += "| Field | Type | Default | Meaning |\n|---|---|---|---|\n";
+        for (path, field, required) in listed("spec") {
+            let default = match &field["default"] {
+                Value::Null if required => "required".into(),
+                Value::Null | Value::Object(_) => String::new(),
+                value => format!("`{}`", value.to_string().trim_matches('"')),
+            };
+            text +=
+                &format!("| `{path}` | {} | {default} | {} |\n", kind(field), description(field));
+        }
+        text += &format!("\n## Fields of {kind_name}'s `status`\n\n");
+        if kind_name == "a pool" {
+            text += "It has a subscription's fields on conditions, workers, the backlog and the rollout, and these.\n\n";
+        }
+        text += "| Field | Type | Meaning |\n|---|---|---|\n";
+        for (path, field, _) in listed("status") {
+            text += &format!("| `{path}` | {} | {} |\n", kind(field), description(field));
+        }
+        text += "\n";
     }
-    text += "\n## Fields of `status`\n\n| Field | Type | Meaning |\n|---|---|---|\n";
-    for (path, field, _) in fields("", &schema()["properties"]["status"]) {
-        text += &format!("| `{path}` | {} | {} |\n", kind(field), description(field));
-    }
-    text
+    text.trim_end().to_owned() + "\n"
 }
 
 /// `make generate` sets `REGENERATE`.
@@ -116,7 +143,7 @@ fn the_generated_files_are_current() {
     // The chart has a copy, since Flux and others drop a link that leads out of its folder.
     for folder in ["crds", "charts/pulse-operator/files"] {
         assert_current(&format!("{folder}/pulsesubscriptions.yaml"), |_| {
-            definition_yaml().unwrap()
+            definitions_yaml().unwrap()
         });
     }
     assert_current("docs/resource.md", |page| {

@@ -5,12 +5,17 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use regex_lite::Regex;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
-    PulseSubscription, PulseSubscriptionSpec, definition::schema, rules, spec::OBJECT_NAME,
+    PulseResource, PulseSubscription, PulseSubscriptionSpec, PulseWorkerPool,
+    definition::{pool_schema, subscription_schema},
+    rules,
+    spec::OBJECT_NAME,
 };
 
 /// Everything that is wrong with a manifest, each problem starting with its field.
@@ -28,52 +33,69 @@ impl PulseSubscription {
     /// Reads and validates a manifest, refusing unknown fields. Any `status` in it is ignored.
     ///
     /// Plain deserialization lets unknown fields pass, because the CRD is upgraded before the operator.
-    pub fn from_manifest(mut manifest: Value) -> Result<Self, InvalidManifest> {
-        let mut problems = Vec::new();
-        let expected = <Self as kube::Resource>::api_version(&());
-        for (field, expected) in [("apiVersion", &*expected), ("kind", "PulseSubscription")] {
-            if manifest[field] != expected {
-                problems.push(format!("{field}: must be {expected}"));
-            }
-        }
-        match manifest["metadata"]["name"].as_str() {
-            None | Some("") => problems.push("metadata.name: is required".into()),
-            Some(name) if name.len() > rules::MAX_NAME_LENGTH => {
-                problems.push(rules::NAME_TOO_LONG.into())
-            }
-            Some(name) if !matches(OBJECT_NAME, name) => {
-                problems.push(format!("metadata.name: must match {OBJECT_NAME}"))
-            }
-            Some(_) => {}
-        }
-        let mut metadata = Value::Null;
-        if let Value::Object(fields) = &mut manifest {
-            metadata = fields.shift_remove("metadata").unwrap_or_default();
-            fields.retain(|field, _| !["apiVersion", "kind", "status"].contains(&field.as_str()));
-        }
-        check(schema(), &mut manifest, "", &mut problems);
-        verdict(problems)?;
-
-        let unreadable =
-            |part: &str, error| InvalidManifest { problems: vec![format!("{part}: {error}")] };
-        let resource = Self {
-            metadata: serde_json::from_value(metadata)
-                .map_err(|error| unreadable("metadata", error))?,
-            spec: serde_json::from_value(manifest["spec"].take())
-                .map_err(|error| unreadable("spec", error))?,
-            status: None,
-        };
-        resource.spec.validate()?;
-        Ok(resource)
+    pub fn from_manifest(manifest: Value) -> Result<Self, InvalidManifest> {
+        let (metadata, spec) = read::<Self, _>(manifest, subscription_schema())?;
+        PulseSubscriptionSpec::validate(&spec)?;
+        Ok(Self { metadata, spec, status: None })
     }
+}
+
+impl PulseWorkerPool {
+    /// As [`PulseSubscription::from_manifest`].
+    pub fn from_manifest(manifest: Value) -> Result<Self, InvalidManifest> {
+        let (metadata, spec): (_, Option<_>) = read::<Self, _>(manifest, pool_schema())?;
+        Ok(Self { metadata, spec: spec.unwrap_or_default(), status: None })
+    }
+}
+
+fn read<R: PulseResource, Spec: DeserializeOwned>(
+    mut manifest: Value,
+    schema: &Value,
+) -> Result<(ObjectMeta, Spec), InvalidManifest> {
+    let mut problems = Vec::new();
+    for (field, expected) in [("apiVersion", R::api_version(&())), ("kind", R::kind(&()))] {
+        if manifest[field] != *expected {
+            problems.push(format!("{field}: must be {expected}"));
+        }
+    }
+    match manifest["metadata"]["name"].as_str() {
+        None | Some("") => problems.push("metadata.name: is required".into()),
+        Some(name) if name.len() > rules::MAX_NAME_LENGTH => {
+            problems.push(rules::NAME_TOO_LONG.into())
+        }
+        Some(name) if !matches(OBJECT_NAME, name) => {
+            problems.push(format!("metadata.name: must match {OBJECT_NAME}"))
+        }
+        Some(_) => {}
+    }
+    let mut metadata = Value::Null;
+    if let Value::Object(fields) = &mut manifest {
+        metadata = fields.shift_remove("metadata").unwrap_or_default();
+        fields.retain(|field, _| !["apiVersion", "kind", "status"].contains(&field.as_str()));
+    }
+    check(schema, &mut manifest, "", &mut problems);
+    verdict(problems)?;
+
+    let unreadable =
+        |part: &str, error| InvalidManifest { problems: vec![format!("{part}: {error}")] };
+    Ok((
+        serde_json::from_value(metadata).map_err(|error| unreadable("metadata", error))?,
+        serde_json::from_value(manifest["spec"].take())
+            .map_err(|error| unreadable("spec", error))?,
+    ))
 }
 
 impl PulseSubscriptionSpec {
     /// Applies the schema's bounds, the CEL rules, and the rules that CEL cannot express.
     pub fn validate(&self) -> Result<(), InvalidManifest> {
         let mut problems = Vec::new();
-        check(&schema()["properties"]["spec"], &mut json!(self), "spec", &mut problems);
-        static RULES: LazyLock<Vec<rules::Rule>> = LazyLock::new(rules::all);
+        check(
+            &subscription_schema()["properties"]["spec"],
+            &mut json!(self),
+            "spec",
+            &mut problems,
+        );
+        static RULES: LazyLock<Vec<rules::Rule>> = LazyLock::new(rules::of_subscriptions);
         let broken = RULES.iter().filter(|rule| rule.holds.is_some_and(|holds| !holds(self)));
         problems.extend(broken.map(|rule| format!("{}: {}", rule.path, rule.message)));
         verdict(problems)?;

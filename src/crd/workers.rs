@@ -4,9 +4,15 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::spec::OBJECT_NAME;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct WorkersSpec {
+    /// A PulseWorkerPool in this namespace, whose pods run this subscription. The other fields of `workers` then belong on the pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), regex(pattern = OBJECT_NAME))]
+    pub pool: Option<String>,
     /// How many workers run; 0 is allowed. Leave it out when an autoscaler sets it.
     #[schemars(range(max = 1000))]
     pub replicas: u32,
@@ -26,13 +32,13 @@ pub struct WorkersSpec {
 
 impl Default for WorkersSpec {
     fn default() -> Self {
-        Self { replicas: 1, image: None, resources: None, pod_template: None }
+        Self { pool: None, replicas: 1, image: None, resources: None, pod_template: None }
     }
 }
 
 /// A pod's full schema would not fit the annotation of a client-side `kubectl apply`. The API server
 /// checks these fields when the operator writes the Deployment.
-fn any_object(_: &mut SchemaGenerator) -> Schema {
+pub(super) fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 

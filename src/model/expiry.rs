@@ -91,6 +91,16 @@ pub(crate) struct ExpiryCheck {
     pub retention_ms: Option<i64>,
 }
 
+impl ExpiryCheck {
+    /// Whether a check at `now` would find the same, provided that no event follows the cursor. That is
+    /// so if this one found nothing owed, and no event can have been published and have expired since.
+    pub fn holds_if_no_event_follows(&self, cursor: &Position, now: DateTime) -> bool {
+        let retention = self.retention_ms.unwrap_or(DEFAULT_EVENT_RETENTION.as_millis() as i64);
+        let is_recent = self.at >= now.saturating_add_millis(-retention.max(0));
+        self.events == 0 && self.complete && self.through == *cursor && is_recent
+    }
+}
+
 /// The times of one stored event.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Lifetime {

@@ -8,7 +8,9 @@ use super::EventId;
 pub const SETTLE_LAG: std::time::Duration = std::time::Duration::from_secs(120);
 
 /// Events are ordered by the sequence that the server stamped on them, then by id.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 #[serde(rename_all = "camelCase")]
 pub struct Position {
     pub sequence: Timestamp,

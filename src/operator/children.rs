@@ -11,8 +11,8 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::cluster::{ApiError, Cluster, Kind, MANAGER};
-use super::pods::{self, SUBSCRIPTION};
-use crate::crd::PulseSubscription;
+use super::pods;
+use crate::crd::PulseResource;
 
 pub struct Child<K> {
     pub live: Option<Arc<K>>,
@@ -53,7 +53,7 @@ impl<K: Kind> Child<K> {
         &mut self,
         cluster: &Cluster,
         cache: &Store<K>,
-        owner: &PulseSubscription,
+        owner: &impl PulseResource,
         name: &str,
     ) -> Result<(), ApiError> {
         let namespace = owner.namespace().unwrap_or_default();
@@ -70,7 +70,7 @@ impl<K: Kind> Child<K> {
     pub async fn sync(
         &mut self,
         cluster: &Cluster,
-        owner: &PulseSubscription,
+        owner: &impl PulseResource,
         wanted: Value,
     ) -> Result<Synced, ApiError> {
         let digest = Some(pods::digest(wanted.clone()));
@@ -137,12 +137,12 @@ impl<K: Kind> Child<K> {
 }
 
 /// The label also matches what an earlier resource of this name left behind, which is adopted.
-fn belongs(object: &impl Resource, owner: &PulseSubscription) -> bool {
-    object.labels().get(SUBSCRIPTION) == owner.metadata.name.as_ref()
+fn belongs<R: PulseResource>(object: &impl Resource, owner: &R) -> bool {
+    object.labels().get(R::LABEL) == owner.meta().name.as_ref()
         || object
             .owner_references()
             .iter()
-            .any(|reference| Some(&reference.uid) == owner.metadata.uid.as_ref())
+            .any(|reference| Some(&reference.uid) == owner.meta().uid.as_ref())
 }
 
 /// Creates with strict validation, which `Api::create` cannot ask for, so that a misspelt field in a

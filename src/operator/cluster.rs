@@ -9,7 +9,6 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::plan::Notice;
-use crate::crd::PulseSubscription;
 
 pub const MANAGER: &str = "pulse-operator";
 /// Each call in flight takes a connection, and hundreds of resources may reconcile at once.
@@ -127,12 +126,12 @@ impl Cluster {
     }
 
     /// Sets one field of the resource, unless the resource has changed since it was read.
-    pub async fn replace_field(
+    pub async fn replace_field<K: Kind>(
         &self,
-        resource: &PulseSubscription,
+        resource: &K,
         path: &str,
         value: Value,
-    ) -> Result<PulseSubscription, ApiError> {
+    ) -> Result<K, ApiError> {
         let operations = serde_json::json!([
             {"op": "replace", "path": "/metadata/resourceVersion", "value": resource.resource_version()},
             {"op": "add", "path": path, "value": value},
@@ -141,7 +140,7 @@ impl Cluster {
     }
 
     /// Logs the notice and publishes it as an Event. An Event that is lost is not worth a retry.
-    pub async fn announce(&self, resource: &PulseSubscription, notice: Notice) {
+    pub async fn announce(&self, resource: &impl Kind, notice: Notice) {
         let Notice { warning, reason, mut message } = notice;
         let name = super::qualified_name(resource);
         if warning {

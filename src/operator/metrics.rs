@@ -13,8 +13,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use super::liveness::Liveness;
+use super::reconcile::Reconciled;
 use super::watch::Caches;
-use crate::crd::{PulseSubscription, Status};
+use crate::crd::{PulseSubscription, PulseWorkerPool, Status};
 use crate::worker::Probes;
 
 type Labels = Vec<(&'static str, String)>;
@@ -36,7 +37,8 @@ fn one(value: Option<u64>) -> Vec<(Labels, i64)> {
     Vec::from_iter(value.map(|value| (Vec::new(), value as i64)))
 }
 
-const SERIES: [Series; 10] = [
+/// Those of subscriptions and pools alike.
+const SERIES: [Series; 7] = [
     ("backlog_events", "Events that are still owed", |status| {
         one(status.backlog.as_ref().map(|it| it.total))
     }),
@@ -48,20 +50,9 @@ const SERIES: [Series; 10] = [
             .as_ref()
             .map(|it| it.oldest_event_time.as_ref().map_or(0, |oldest| age(oldest.0))))
     }),
-    ("backlog_problem", "1 for the reason why BacklogHealthy is false", |status| {
-        let unhealthy = status.condition("BacklogHealthy").filter(|it| it.status == "False");
-        Vec::from_iter(unhealthy.map(|it| (vec![("reason", it.reason.clone())], 1)))
-    }),
     ("dead_letters", "Events that were given up on", |status| {
         one(status.backlog.as_ref().map(|it| it.dead_letters))
     }),
-    ("recent_loss", "1 for 24 hours after owed events have expired, or may have", |status| {
-        one(status.backlog.as_ref().map(|it| it.expired.is_some().into()))
-    }),
-    ("expired_events", "How many events that loss is known to have cost, or 0", |status| {
-        one(status.backlog.as_ref().map(|it| it.expired.as_ref().map_or(0, |it| it.events)))
-    }),
-    ("config_version", "The stored version", |status| one(status.config_version)),
     ("ready_workers", "Ready worker pods", |status| one(Some(status.ready_replicas.into()))),
     ("rollout_phase", "1 for the rollout's phase", |status| {
         status
@@ -70,9 +61,37 @@ const SERIES: [Series; 10] = [
             .map(|rollout| (vec![("phase", rollout.phase.to_string())], 1))
             .collect()
     }),
+    ("upgrade_failed", "1 if the workers could not take the operator's new image", |status| {
+        one(status.rollout.as_ref().map(|it| (it.upgrade && it.has_failed()).into()))
+    }),
     ("condition", "1 if the condition is true", |status| {
         let sample = |kind: &str| (vec![("type", kind.to_owned())], i64::from(status.is(kind)));
-        ["Ready", "Stalled", "ConfigSynced", "BacklogHealthy"].map(sample).into()
+        let others = match status.members {
+            Some(_) => &["MembersHealthy"][..],
+            None => &["ConfigSynced", "BacklogHealthy"],
+        };
+        ["Ready", "Stalled"].iter().chain(others).copied().map(sample).collect()
+    }),
+];
+
+const OF_SUBSCRIPTIONS: [Series; 4] = [
+    ("backlog_problem", "1 for the reason why BacklogHealthy is false", |status| {
+        let unhealthy = status.condition("BacklogHealthy").filter(|it| it.status == "False");
+        Vec::from_iter(unhealthy.map(|it| (vec![("reason", it.reason.clone())], 1)))
+    }),
+    ("recent_loss", "1 for 24 hours after owed events have expired, or may have", |status| {
+        one(status.backlog.as_ref().map(|it| it.expired.is_some().into()))
+    }),
+    ("expired_events", "How many events that loss is known to have cost, or 0", |status| {
+        one(status.backlog.as_ref().map(|it| it.expired.as_ref().map_or(0, |it| it.events)))
+    }),
+    ("config_version", "The stored version", |status| one(status.config_version)),
+];
+
+const OF_POOLS: [Series; 2] = [
+    ("members", "Subscriptions that name the pool", |status| one(status.members.map(Into::into))),
+    ("ready_members", "Those of them that are Ready", |status| {
+        one(status.ready_members.map(Into::into))
     }),
 ];
 
@@ -85,6 +104,25 @@ impl Metrics {
             caches: OnceLock::new(),
             reconciles: Family::default(),
             durations,
+        }
+    }
+
+    fn register<R: Reconciled>(
+        &self,
+        registry: &mut Registry,
+        own_series: &[Series],
+        labels: fn(&R) -> Labels,
+    ) {
+        let caches = self.caches.get().into_iter().flatten();
+        let cached: Vec<_> = caches.flat_map(|it| R::cache(it).state()).collect();
+        for (name, help, samples) in SERIES.iter().chain(own_series) {
+            let family = Family::<Labels, Gauge>::default();
+            for resource in cached.iter().filter_map(|guarded| guarded.0.as_ref().ok()) {
+                for (own, value) in resource.status().into_iter().flat_map(samples) {
+                    family.get_or_create(&[labels(resource), own].concat()).set(value);
+                }
+            }
+            registry.register(*name, *help, family);
         }
     }
 
@@ -117,33 +155,23 @@ impl Probes for Metrics {
             "How long a reconcile takes",
             self.durations.clone(),
         );
-
-        let cached: Vec<_> = self
-            .caches
-            .get()
-            .into_iter()
-            .flatten()
-            .flat_map(|it| it.subscriptions.state())
-            .collect();
-        for (name, help, samples) in SERIES {
-            let family = Family::<Labels, Gauge>::default();
-            for resource in cached.iter().filter_map(|guarded| guarded.0.as_ref().ok()) {
-                for (own, value) in resource.status.iter().flat_map(samples) {
-                    family.get_or_create(&[labels(resource), own].concat()).set(value);
-                }
-            }
-            registry.register(format!("subscription_{name}"), help, family);
-        }
+        let subscriptions = registry.sub_registry_with_prefix("subscription");
+        self.register(subscriptions, &OF_SUBSCRIPTIONS, subscription_labels);
+        self.register(registry.sub_registry_with_prefix("pool"), &OF_POOLS, pool_labels);
         registry
     }
 }
 
 /// Not `namespace`, which Prometheus gives the operator's own.
-fn labels(resource: &PulseSubscription) -> Labels {
+fn subscription_labels(resource: &PulseSubscription) -> Labels {
     vec![
         ("subscription_namespace", resource.namespace().unwrap_or_default()),
         ("subscription", resource.name_any()),
         ("consumer_group", resource.spec.consumer_group.clone()),
         ("topic", resource.spec.topic.clone()),
     ]
+}
+
+fn pool_labels(pool: &PulseWorkerPool) -> Labels {
+    vec![("pool_namespace", pool.namespace().unwrap_or_default()), ("pool", pool.name_any())]
 }

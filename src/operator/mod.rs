@@ -3,47 +3,47 @@
 //! Passes over different resources run side by side, each held back only by its own database.
 
 mod api_client;
-mod apply;
 mod cached;
 mod children;
 mod cluster;
 mod databases;
-mod deletion;
 mod leader;
 mod liveness;
 mod metrics;
 mod objects;
-mod observe;
 mod orphans;
-mod pausing;
 mod plan;
 mod pods;
-mod readings;
+mod pool;
 mod reconcile;
 mod secrets;
+mod subscription;
 mod upgrades;
 mod watch;
+mod workers;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::future::{join_all, select_all};
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Namespace;
+use kube::core::DeserializeGuard;
 use kube::runtime::controller::{self, Action};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::crd::{PulseSubscription, PulseWorkerPool};
 use crate::worker::{Listen, ListenError, serve_probes};
 pub use api_client::api_client;
 use cluster::{ApiError, Cluster};
 use leader::Election;
 use metrics::Metrics;
-use reconcile::Memory;
+use reconcile::{Memories, Reconciled};
 use watch::{Caches, WakeUps};
 
 #[derive(Clone, Debug, Default)]
@@ -90,8 +90,10 @@ struct Context {
     secrets: secrets::Secrets,
     databases: databases::Databases,
     upgrades: upgrades::Upgrades,
-    /// By the resource's UID.
-    memories: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Memory>>>>,
+    subscriptions: Arc<Memories<subscription::Memory>>,
+    pools: Arc<Memories<plan::Gathering>>,
+    /// Left by each member's pass for its pool's, by the member's UID.
+    member_readings: Mutex<HashMap<String, Arc<plan::MemberReading>>>,
     metrics: Arc<Metrics>,
     started: OnceCell<()>,
 }
@@ -143,7 +145,7 @@ async fn cluster_name(client: &Client, options: &Options) -> Result<String, Erro
 }
 
 async fn control(client: Client, options: Options, cluster_name: String, metrics: Arc<Metrics>) {
-    let (caches, wake_ups): (Vec<_>, Vec<_>) = match options.namespaces.as_slice() {
+    let (caches, watches): (Vec<_>, Vec<_>) = match options.namespaces.as_slice() {
         [] => [Caches::watch(&client, None)].into_iter().unzip(),
         namespaces => {
             namespaces.iter().map(|namespace| Caches::watch(&client, Some(namespace))).unzip()
@@ -156,18 +158,20 @@ async fn control(client: Client, options: Options, cluster_name: String, metrics
         secrets: secrets::Secrets::default(),
         databases: databases::Databases::new(options.allow_ambient_credentials),
         upgrades: upgrades::Upgrades::new(options.max_concurrent_rollouts),
-        memories: Mutex::default(),
+        subscriptions: Arc::default(),
+        pools: Arc::default(),
+        member_readings: Mutex::default(),
         started: OnceCell::new(),
         options,
         cluster_name,
         caches,
         metrics,
     });
-    let controllers = context
-        .caches
-        .iter()
-        .zip(wake_ups)
-        .map(|(caches, wake_ups)| Box::pin(serve(&context, caches, wake_ups)));
+    let controllers = context.caches.iter().zip(watches).flat_map(|(caches, watches)| {
+        let subscriptions = serve(&context, caches, watches.subscriptions, &context.subscriptions);
+        let pools = serve(&context, caches, watches.pools, &context.pools);
+        [watches.work, subscriptions.boxed(), pools.boxed()]
+    });
     // None of these ends by itself. If one does, the process exits and is restarted.
     tokio::select! {
         _ = select_all(controllers) => {}
@@ -176,13 +180,20 @@ async fn control(client: Client, options: Options, cluster_name: String, metrics
     }
 }
 
-async fn serve(context: &Arc<Context>, caches: &Caches, wake_ups: WakeUps) {
-    let reconcile =
-        |resource, context| Box::pin(reconcile::reconcile(resource, context, caches.clone()));
+async fn serve<R: Reconciled>(
+    context: &Arc<Context>,
+    caches: &Caches,
+    wake_ups: WakeUps<R>,
+    memories: &Arc<Memories<R::Memory>>,
+) {
+    let reconcile = |resource, context| {
+        reconcile::reconcile(resource, context, caches.clone(), memories.clone()).boxed()
+    };
+    let wake_ups = wake_ups.map(Ok::<_, std::convert::Infallible>);
     let retry = |_, error: &ApiError, _| {
         Action::requeue(Duration::from_millis(if error.is_stale() { 200 } else { 5000 }))
     };
-    let (store, config) = (caches.subscriptions.clone(), controller::Config::default());
+    let (store, config) = (R::cache(caches).clone(), controller::Config::default());
     let mut outcomes =
         controller::applier(reconcile, retry, context.clone(), store, wake_ups, config).boxed();
     while let Some(outcome) = outcomes.next().await {
@@ -201,41 +212,53 @@ async fn serve(context: &Arc<Context>, caches: &Caches, wake_ups: WakeUps) {
 async fn tidy(context: &Context) {
     loop {
         tokio::time::sleep(Duration::from_secs(5)).await;
-        let resources = context.caches.iter().flat_map(|caches| caches.subscriptions.state());
-        let (uids, names): (HashSet<_>, HashSet<_>) = resources
-            .map(|resource| (resource.uid().unwrap_or_default(), qualified_name(&*resource)))
-            .unzip();
-        let deleted = context.memories.lock().extract_if(|uid, _| !uids.contains(uid)).count();
-        if deleted > 0 {
+        let subscriptions = context.all::<PulseSubscription>().map(|it| it.uid());
+        let uids: HashSet<_> = subscriptions
+            .chain(context.all::<PulseWorkerPool>().map(|it| it.uid()))
+            .flatten()
+            .collect();
+        let exists = |uid: &str| uids.contains(uid);
+        if context.subscriptions.forget_unless(exists) > 0 {
             orphans::resource_was_deleted(context);
         }
-        if context.memories.lock().is_empty() {
+        if uids.is_empty() {
             context.metrics.liveness.note_progress();
         }
-        context.upgrades.retain(|name| names.contains(name));
+        context.pools.forget_unless(exists);
+        context.member_readings.lock().retain(|uid, _| exists(uid));
+        context.upgrades.retain(exists);
         context.secrets.forget_unused();
         context.databases.close_unused();
     }
 }
 
 impl Context {
+    fn all<R: Reconciled>(&self) -> impl Iterator<Item = Arc<DeserializeGuard<R>>> {
+        self.caches.iter().flat_map(|caches| R::cache(caches).state())
+    }
+
     /// Waits until the upgrades that an earlier leader began have been counted.
     async fn wait_until_started(&self) {
         let recall = async || {
+            let fill = async |caches: &Caches| {
+                caches.filled().await;
+                caches.pools.wait_until_ready().await
+            };
             // A namespace that cannot be watched must not keep the others waiting.
-            let filled = join_all(self.caches.iter().map(Caches::filled));
+            let filled = join_all(self.caches.iter().map(fill));
             let _ = tokio::time::timeout(Duration::from_secs(10), filled).await;
-            for guarded in self.caches.iter().flat_map(|caches| caches.subscriptions.state()) {
-                let Ok(resource) = &guarded.0 else { continue };
-                let Some(status) = &resource.status else { continue };
-                self.upgrades.recall(
-                    qualified_name(resource),
-                    status,
-                    &pods::revision(resource, &self.options).id,
-                );
-            }
+            self.recall_upgrades::<PulseSubscription>();
+            self.recall_upgrades::<PulseWorkerPool>();
         };
         self.started.get_or_init(recall).await;
+    }
+
+    fn recall_upgrades<R: Reconciled>(&self) {
+        for guarded in self.all::<R>() {
+            if let Ok(resource) = &guarded.0 {
+                self.upgrades.recall(resource, &resource.revision(&self.options).id);
+            }
+        }
     }
 }
 

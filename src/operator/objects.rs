@@ -1,15 +1,14 @@
 //! The few fields of Deployments, pods and budgets that the operator reads. Caching whole ones would
 //! cost it most of its memory.
 
-use std::collections::BTreeMap;
-
+use jiff::Timestamp;
 use k8s_openapi::api::{apps, core, policy};
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
 use super::plan::{self, Trouble};
-use super::pods::{REVISION, TRACK, Track};
+use super::pods::{REVISION, TRACK, Track, members_in};
 
 #[derive(Resource, Clone, Debug, Deserialize)]
 #[resource(inherit = apps::v1::Deployment)]
@@ -28,14 +27,7 @@ struct DeploymentSpec {
 
 #[derive(Clone, Debug, Deserialize)]
 struct Template {
-    metadata: TemplateMetadata,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct TemplateMetadata {
-    labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, String>,
+    metadata: ObjectMeta,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -49,8 +41,9 @@ struct DeploymentStatus {
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 struct Condition {
+    last_transition_time: Option<Timestamp>,
     r#type: String,
     status: String,
     message: String,
@@ -62,8 +55,9 @@ fn find<'a>(conditions: &'a [Condition], kind: &str, status: &str) -> Option<&'a
 
 impl Deployment {
     pub fn summary(&self) -> plan::Deployment {
+        let labels = self.spec.template.metadata.labels.as_ref();
         plan::Deployment {
-            revision: self.spec.template.metadata.labels.get(REVISION).cloned().unwrap_or_default(),
+            revision: labels.and_then(|it| it.get(REVISION)).cloned().unwrap_or_default(),
             wanted: self.spec.replicas,
             observed: self.status.observed_generation == self.metadata.generation,
             replicas: self.status.replicas,
@@ -75,8 +69,17 @@ impl Deployment {
     }
 
     pub fn pod_annotation(&self, name: &str) -> Option<&String> {
-        self.spec.template.metadata.annotations.get(name)
+        self.spec.template.metadata.annotations.as_ref()?.get(name)
     }
+
+    /// For a pool's Deployment: the revision of this member that its new pods run.
+    pub fn revision_of(&self, member: &str) -> Option<&str> {
+        revision_in(&self.spec.template.metadata, member)
+    }
+}
+
+fn revision_in<'a>(pod: &'a ObjectMeta, member: &str) -> Option<&'a str> {
+    members_in(pod).find(|(name, _)| *name == member).map(|(_, revision)| revision)
 }
 
 #[derive(Resource, Clone, Debug, Deserialize)]
@@ -132,6 +135,15 @@ struct Detail {
 const CRASH_LOOP_RESTARTS: u32 = 2;
 
 impl Pod {
+    /// For a pool's pod: the revision of this member that it runs.
+    pub fn revision_of(&self, member: &str) -> Option<&str> {
+        revision_in(&self.metadata, member)
+    }
+
+    pub fn ready_since(&self) -> Option<Timestamp> {
+        find(&self.status.conditions, "Ready", "True")?.last_transition_time
+    }
+
     /// `None` once all its containers have ended for good.
     pub fn summary(&self) -> Option<plan::Pod> {
         if matches!(self.status.phase.as_str(), "Succeeded" | "Failed") {
@@ -153,6 +165,7 @@ impl Pod {
         let name = self.name_any();
         Some(plan::Pod {
             revision: self.labels().get(REVISION).cloned().unwrap_or_default(),
+            pool_is_outdated: false,
             canary,
             ready: find(&self.status.conditions, "Ready", "True").is_some(),
             terminating: self.metadata.deletion_timestamp.is_some(),

@@ -1,67 +1,98 @@
 //! One resource's reconcile: passes, until one has nothing to follow it at once.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
+use kube::core::DeserializeGuard;
 use kube::runtime::controller::Action;
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::apply::Failure;
-use super::children::Child;
-use super::cluster::ApiError;
-use super::objects::{Budget, Deployment};
-use super::plan::{self, DeploymentPlan, Indexes, Next, Observation, UpgradePermit, Workers};
-use super::watch::{Caches, Guarded};
-use super::{Context, deletion, pods, qualified_name};
-use crate::crd::{PulseSubscription, Status};
+use super::cluster::{ApiError, Kind};
+use super::plan::{Next, Notice, Revision};
+use super::watch::{Cache, Caches};
+use super::workers::Children;
+use super::{Context, Options, qualified_name};
+use crate::crd::{PulseResource, Status};
 
 /// The longest chain is a first install. The limit only stops a fault from spinning.
 const MAX_PASSES: usize = 8;
 /// No watch tells of MongoDB, so each resource is looked at this often.
 pub const POLL: Duration = Duration::from_secs(5);
-/// With many resources the interval grows, so that idle resources cost about 30 passes a second at most.
+/// With many resources the interval grows by this much for each.
 const POLL_PER_RESOURCE: Duration = Duration::from_millis(30);
-/// Well within the time after which an unused database client is closed.
-const LONGEST_POLL: Duration = Duration::from_secs(60);
+/// With the age of a shared reading, this keeps each backlog under 15 s old.
+const LONGEST_POLL: Duration = Duration::from_secs(8);
+/// A status whose position alone has moved is written at the uncapped interval, up to this one. That
+/// spares the API server when there are many resources.
+const LONGEST_POSITION_WAIT: Duration = Duration::from_secs(60);
 
-/// What is kept between passes only to save calls. A new leader starts without it.
-#[derive(Default)]
-pub struct Memory {
-    status: Option<Status>,
-    pub stable: Child<Deployment>,
-    pub canary: Child<Deployment>,
-    pub budget: Child<Budget>,
-    pub backlog: Option<(Instant, Result<plan::Backlog, String>)>,
-    /// The generation that was last validated, with the verdict and its revision.
-    pub declared: Option<Arc<Declared>>,
-    pub usable_sink: Option<crate::sink::SinkOptions>,
-    /// Whether the document was paused when it was last read or written.
-    pub paused: bool,
-    pub deletion_failing_since: Option<Instant>,
-}
+/// A kind of resource that the operator reconciles.
+pub trait Reconciled: Kind + PulseResource {
+    /// What is kept between passes. A new leader starts without it.
+    type Memory: Default + Send;
 
-/// What follows from the spec alone.
-pub struct Declared {
-    generation: Option<i64>,
-    pub invalid: Option<String>,
-    pub target: plan::Revision,
+    fn cache(caches: &Caches) -> &Cache<Self>;
+
+    /// The revision that the spec asks for, under this operator's options.
+    fn revision(&self, options: &Options) -> Revision;
+
+    fn notices(&self, old: &Status, new: &Status) -> Vec<Notice>;
+
+    fn pass(pass: Pass<'_, Self>) -> impl Future<Output = Result<Outcome<Self>, ApiError>> + Send;
 }
 
 /// One pass over one resource.
-pub struct Pass<'a> {
+pub struct Pass<'a, R: Reconciled> {
     pub context: &'a Context,
     pub caches: &'a Caches,
-    pub resource: &'a PulseSubscription,
-    pub memory: &'a mut Memory,
+    pub resource: &'a R,
+    pub children: &'a mut Children,
+    pub memory: &'a mut R::Memory,
 }
 
-pub async fn reconcile(
-    guarded: Arc<Guarded>,
+pub enum Outcome<R> {
+    /// The status to write.
+    Planned(Box<Status>, Next),
+    /// The pass has changed the resource, and the next begins with this.
+    Changed(Box<R>),
+    /// There is no status to write.
+    Done(Next),
+}
+
+#[derive(Default)]
+struct Kept<Memory> {
+    /// As last written, and when that was.
+    status: Option<(Option<Status>, Instant)>,
+    children: Children,
+    memory: Memory,
+}
+
+/// What is kept of each resource of a kind, by its UID.
+#[derive(Default)]
+pub struct Memories<Memory>(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Kept<Memory>>>>>);
+
+impl<Memory> Memories<Memory> {
+    /// Returns how many it has forgotten.
+    pub fn forget_unless(&self, exists: impl Fn(&str) -> bool) -> usize {
+        self.0.lock().extract_if(|uid, _| !exists(uid)).count()
+    }
+}
+
+/// The time, as a status keeps it.
+pub fn whole_seconds() -> Timestamp {
+    Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default()
+}
+
+pub async fn reconcile<R: Reconciled>(
+    guarded: Arc<DeserializeGuard<R>>,
     context: Arc<Context>,
     caches: Caches,
+    memories: Arc<Memories<R::Memory>>,
 ) -> Result<Action, ApiError> {
     context.wait_until_started().await;
     caches.filled().await;
@@ -72,127 +103,65 @@ pub async fn reconcile(
             return Ok(Action::requeue(POLL * 12));
         }
     };
-    let began = Instant::now();
-    let memory =
-        context.memories.lock().entry(cached.uid().unwrap_or_default()).or_default().clone();
-    let next = passes(&context, &caches, cached, &mut *memory.lock().await).await;
+    let resources: usize = context.caches.iter().map(|caches| R::cache(caches).len()).sum();
+    let (began, interval) = (Instant::now(), POLL_PER_RESOURCE * resources as u32);
+    let kept = memories.0.lock().entry(cached.uid().unwrap_or_default()).or_default().clone();
+    let position_wait = interval.min(LONGEST_POSITION_WAIT);
+    let next = passes(&context, &caches, cached, &mut *kept.lock().await, position_wait).await;
     context.metrics.reconciled(next.as_ref().err().is_none_or(ApiError::is_stale), began.elapsed());
 
-    let resources: usize = context.caches.iter().map(|caches| caches.subscriptions.len()).sum();
     // Spread, so that resources that were created together are not polled together for ever.
-    let later = (POLL_PER_RESOURCE * resources as u32)
-        .clamp(POLL, LONGEST_POLL)
-        .mul_f64(1.0 + fastrand::f64() / 5.0);
+    let later = interval.clamp(POLL, LONGEST_POLL).mul_f64(1.0 + fastrand::f64() / 5.0);
     Ok(Action::requeue(if next? == Next::Later { later } else { later / 5 }))
 }
 
-async fn passes(
+async fn passes<R: Reconciled>(
     context: &Context,
     caches: &Caches,
-    cached: &PulseSubscription,
-    memory: &mut Memory,
+    cached: &R,
+    Kept { status: written, children, memory }: &mut Kept<R::Memory>,
+    position_wait: Duration,
 ) -> Result<Next, ApiError> {
     let mut resource = cached.clone();
     // The status is the rollout's state, so it is never taken from a cache that is behind.
-    if memory.status.is_some() && memory.status != cached.status {
+    if let Some((known, _)) = written
+        && known.as_ref() != cached.status()
+    {
         let (namespace, name) = (cached.namespace().unwrap_or_default(), cached.name_any());
-        let fresh = context.cluster.get::<PulseSubscription>(&namespace, &name);
+        let fresh = context.cluster.get::<R>(&namespace, &name);
         let Some(fresh) = fresh.await?.filter(|fresh| fresh.uid() == cached.uid()) else {
             return Ok(Next::Later);
         };
-        memory.status = fresh.status.clone();
+        *known = fresh.status().cloned();
         resource = fresh;
     }
     for _ in 0..MAX_PASSES {
-        if resource.metadata.deletion_timestamp.is_some() {
-            return Pass { context, caches, resource: &resource, memory }.finalize().await;
-        }
-        if let Some(updated) =
-            deletion::match_finalizer_to_policy(&context.cluster, &resource).await?
-        {
-            resource = updated;
-            continue;
-        }
-        let (status, next) =
-            Box::pin(Pass { context, caches, resource: &resource, memory }.run()).await?;
-        let before = resource.status.clone().unwrap_or_default();
-        if status != before {
+        let pass = Pass { context, caches, resource: &resource, children, memory };
+        let (status, next) = match R::pass(pass).await? {
+            Outcome::Planned(status, next) => (*status, next),
+            Outcome::Changed(changed) => {
+                resource = *changed;
+                continue;
+            }
+            Outcome::Done(next) => return Ok(next),
+        };
+        let before = resource.status().cloned().unwrap_or_default();
+        let position_may_wait =
+            written.as_ref().is_some_and(|(_, at)| at.elapsed() < position_wait);
+        let position = if position_may_wait { &status.position } else { &before.position };
+        if status != (Status { position: position.clone(), ..before.clone() }) {
             // Noted first: a write that times out may still land.
-            memory.status = Some(status.clone());
-            let written =
+            *written = Some((Some(status.clone()), Instant::now()));
+            let updated =
                 context.cluster.replace_field(&resource, "/status", json!(status)).await?;
-            for notice in plan::notices(&resource.spec, &before, &status) {
+            for notice in resource.notices(&before, &status) {
                 context.cluster.announce(&resource, notice).await;
             }
-            resource = written;
+            resource = updated;
         }
         if next != Next::Now {
             return Ok(next);
         }
     }
     Ok(Next::Soon)
-}
-
-impl Pass<'_> {
-    async fn run(mut self) -> Result<(Status, Next), ApiError> {
-        let Self { context, resource, .. } = self;
-        let declared = self.declared();
-        let (source, database) = match Box::pin(self.observe_database(&declared)).await {
-            Ok((source, database)) => (Some(source), Ok(database)),
-            Err(problem) => {
-                Box::pin(self.store_paused_despite(&problem)).await;
-                (None, Err(problem))
-            }
-        };
-        let obstacle = self.check_sink_secrets().await.err();
-        // Last, since a slow database would otherwise leave the picture of the pods stale.
-        let workers = Workers { obstacle, ..self.observe_workers().await? };
-        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
-        let mut seen = Observation {
-            resource,
-            now,
-            target: &declared.target,
-            workers,
-            database,
-            upgrade_permit: UpgradePermit::Granted,
-        };
-
-        let name = qualified_name(resource);
-        let mut plan = context.upgrades.plan(&name, &mut seen);
-        // What could not be done is one more thing that was seen, and the planner says what it means.
-        let mut applied = Box::pin(self.apply(&plan, &declared.target, source.as_ref())).await;
-        if let Err(Failure::Database(problem)) = applied {
-            // A database that refuses writes must not hold up an abort or a scaling.
-            let usable = seen.database.is_ok_and(|it| it.indexes == Indexes::Usable);
-            seen.database = Err(problem);
-            plan = context.upgrades.plan(&name, &mut seen);
-            if !usable && matches!(plan.stable, DeploymentPlan::Run { .. }) {
-                plan.stable = DeploymentPlan::Untouched;
-            }
-            applied = Box::pin(self.set_deployments(&plan, &declared.target)).await;
-        }
-        match applied {
-            Ok(()) | Err(Failure::Database(_)) => {}
-            Err(Failure::Api(error)) => return Err(error),
-            Err(Failure::Refused(problem)) => {
-                seen.workers.refusal = Some(problem);
-                plan = context.upgrades.plan(&name, &mut seen);
-            }
-        }
-        Ok((plan.status, plan.next))
-    }
-
-    fn declared(&mut self) -> Arc<Declared> {
-        let generation = self.resource.metadata.generation;
-        self.memory.declared.take_if(|declared| declared.generation != generation);
-        let derive = || {
-            let invalid = self.resource.spec.validate().err().map(|error| error.to_string());
-            Arc::new(Declared {
-                generation,
-                invalid,
-                target: pods::revision(self.resource, &self.context.options),
-            })
-        };
-        self.memory.declared.get_or_insert_with(derive).clone()
-    }
 }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::cached::Cached;
 use super::cluster::{ApiError, Cluster};
 use super::plan::Problem;
-use crate::crd::PulseSubscription;
+use crate::crd::{PulseResource, PulseSubscription};
 use crate::worker;
 
 /// A rotation reaches the operator well before it reaches the pods.

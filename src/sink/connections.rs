@@ -39,6 +39,11 @@ impl Connections {
         Self { connector, idle: IdleConnections::default(), timeout }
     }
 
+    /// Opens a connection, and closes it again.
+    pub async fn check(&self) -> Result<(), ConnectError> {
+        self.connector.connect().await.map(drop)
+    }
+
     /// Returns the answer with the start of its body. `rebuild` makes the request again for a
     /// resend, so that the calls that need none pay for no copy.
     pub async fn send(

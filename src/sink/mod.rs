@@ -128,6 +128,11 @@ impl Handler for HttpSink {
     fn takes_batches(&self) -> bool {
         self.encoder.batch
     }
+
+    fn check_connection(&self) -> BoxFuture<'_, Result<(), String>> {
+        let describe = |error| Failure::from_error("NoConnection", &error).to_string();
+        self.connections.check().map(move |checked| checked.map_err(describe)).boxed()
+    }
 }
 
 pub(crate) fn parse_url(url: &str) -> Result<Url, Invalid> {

@@ -1,7 +1,5 @@
 //! What a subscription still owes, counted from MongoDB alone, so it is right with no worker.
 
-use std::time::Duration;
-
 use bson::{DateTime, doc};
 
 use super::{
@@ -9,9 +7,8 @@ use super::{
     Result, Store, Subscription,
     indexes::{DELIVERIES_BY_STATUS, EVENTS_BY_POSITION},
     query::{by_key, collect, count_in, merged},
-    take_over::real_deliveries,
 };
-use crate::model::{Position, SubscriptionKey, WorkerId};
+use crate::model::{Position, SubscriptionKey};
 
 /// A limit for [`Store::backlog`] that costs MongoDB some tens of milliseconds.
 pub const BACKLOG_COUNT_LIMIT: u64 = 100_000;
@@ -40,9 +37,9 @@ impl Backlog {
 }
 
 #[derive(Default)]
-struct Tally {
-    documents: u64,
-    events: u64,
+pub(super) struct Tally {
+    pub documents: u64,
+    pub events: u64,
     failed_before: u64,
 }
 
@@ -115,7 +112,7 @@ impl Store {
         self.count(&self.deliveries, merged(by_key(key), ahead), DELIVERIES_BY_STATUS, limit).await
     }
 
-    async fn tally(
+    pub(super) async fn tally(
         &self,
         key: &SubscriptionKey,
         status: DeliveryStatus,
@@ -161,31 +158,5 @@ impl Store {
             Some((id.into(), delivery.get_datetime("eventCreatedAt").ok()))
         });
         Ok(earliest.await?.pop())
-    }
-
-    /// Whether Node holds the lease or a lock, or has just finished one of the newest deliveries.
-    /// An idle Node follower leaves no trace. Uses the status index.
-    pub async fn node_consumer_active(&self, subscription: &Subscription) -> Result<bool> {
-        const RECENT: Duration = Duration::from_secs(300);
-        const SAMPLE: i64 = 100;
-        let now = self.now();
-        if subscription.lease.is_held(now) && !subscription.lease.ours {
-            return Ok(true);
-        }
-        let statuses = doc! {"status": {"$in": [Processing, DeliveryStatus::Success]}};
-        let find = self
-            .deliveries
-            .find(merged(by_key(&subscription.key), merged(statuses, real_deliveries())))
-            .hint(DELIVERIES_BY_STATUS.hint())
-            .sort(doc! {"eventSequence": -1})
-            .projection(doc! {"lockOwner": 1, "updatedAt": 1, "attempts": {"$slice": -1}})
-            .limit(SAMPLE);
-        let by_node = collect(find.await?, |delivery| {
-            let last = || delivery.get_array("attempts")?.get_document(0)?.get_str("lockOwner");
-            let owner = WorkerId::from(delivery.get_str("lockOwner").or_else(|_| last()).ok()?);
-            let age = now.saturating_duration_since(delivery.get_datetime("updatedAt").ok()?);
-            (owner.is_node() && age < RECENT).then_some(())
-        });
-        Ok(!by_node.await?.is_empty())
     }
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bson::doc;
 
 use super::{
-    DeliveryStatus::{DeadLetter, Success},
+    Deliveries,
+    DeliveryStatus::Success,
     Result, Store,
     deliveries::DELIVERY_POSITION,
     indexes::{DEAD_LETTERS_BY_UPKEEP, DELIVERIES_BY_STATUS},
-    outcomes::EXPIRY_HELD,
     query::{by_key, collect, merged, statement},
 };
 use crate::model::{Position, SubscriptionKey};
@@ -56,12 +56,8 @@ impl Store {
         settled: &Position,
         retention: Duration,
     ) -> Result<bool> {
-        let held = doc! {
-            "eventsCopied": {"$in": [null, true]},
-            "expiresAt": EXPIRY_HELD,
-            "status": DeadLetter,
-            "eventSequence": {"$not": {"$gt": settled.sequence}},
-        };
+        let passed = doc! {"eventSequence": {"$not": {"$gt": settled.sequence}}};
+        let held = merged(Deliveries::WithHeldExpiry.filter(self.now()), passed);
         let retention = i64::try_from(retention.as_millis()).unwrap_or(i64::MAX);
         let expiry = doc! {"$add": ["$endedAt", retention]};
         let update = vec![doc! {"$set": {"expiresAt": expiry, "eventsCopied": "$$REMOVE"}}];

@@ -56,6 +56,18 @@ impl Collection {
         Aggregate { collection: self.clone(), stages, hint: None, deadline: CALL_DEADLINE }
     }
 
+    /// Returns how many documents matched.
+    pub async fn update_many(
+        &self,
+        filter: Document,
+        update: Document,
+        index: Keys,
+    ) -> Result<u64> {
+        let updated =
+            self.call(|it| async move { it.update_many(filter, update).hint(index.hint()).await });
+        Ok(updated.await?.matched_count)
+    }
+
     /// Returns how many documents it deleted.
     pub async fn delete_many(&self, filter: Document, index: Keys) -> Result<u64> {
         let deleted =

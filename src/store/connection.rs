@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::{
     Collection, Error, Result, Store,
     clock::ServerClock,
-    link::{CALL_DEADLINE, Link, Origin},
+    link::{CALL_DEADLINE, Link},
 };
 use crate::model::Invalid;
 
@@ -110,13 +110,14 @@ impl Connection {
     }
 
     /// The driver reads TLS material from files only, once, as the client is made.
-    pub(super) async fn client(&self, pool_size: Option<u32>) -> Result<Client> {
+    pub(super) async fn client(&self) -> Result<Client> {
         // This asks DNS about a `mongodb+srv` URI. No client exists yet, so it is safe to drop.
         let lookup = timeout(CALL_DEADLINE, ClientOptions::parse(self.parse()?)).await;
         let mut options = lookup.map_err(|_| {
             Error::Unreachable(format!("DNS has not answered in {} s", CALL_DEADLINE.as_secs()))
         })??;
-        options.max_pool_size = pool_size.or(options.max_pool_size).or(Some(POOL_SIZE));
+        // One more, since a change stream holds a connection all the time.
+        options.max_pool_size = Some(options.max_pool_size.unwrap_or(POOL_SIZE).saturating_add(1));
         options.max_idle_time.get_or_insert(LONGEST_IDLE);
         options.app_name.get_or_insert_with(|| "pulse".into());
         options.server_selection_timeout.get_or_insert(SERVER_SELECTION_TIMEOUT);
@@ -207,7 +208,7 @@ impl Store {
     /// Connects and logs in. Creates nothing.
     pub async fn connect(connection: &Connection) -> Result<Self> {
         check_database(&connection.database_name()?)?;
-        let link = Link::open(Origin { connection: connection.clone(), pool_size: None }).await?;
+        let link = Link::open(connection.clone()).await?;
         Self::on(link, &connection.collection_prefix).await
     }
 
@@ -227,7 +228,9 @@ impl Store {
             subscriptions: collection("subscriptions"),
             deliveries: collection("deliveries"),
             workers: collection("workers"),
-            stream_link: Default::default(),
+            change_stream: Default::default(),
+            polls: Default::default(),
+            routines: Default::default(),
             server_stamps: Default::default(),
             cleanup_turn: Default::default(),
             is_replica_set: hello.contains_key("setName"),
@@ -236,12 +239,6 @@ impl Store {
             link,
             clock,
         })
-    }
-
-    pub(super) async fn stream_link(&self) -> Result<&Arc<Link>> {
-        let Some(Origin { connection, .. }) = self.link.origin() else { return Ok(&self.link) };
-        let origin = || Origin { connection: connection.clone(), pool_size: Some(u32::MAX) };
-        self.stream_link.get_or_try_init(|| Link::open(origin())).await
     }
 }
 

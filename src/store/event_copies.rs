@@ -12,7 +12,7 @@ use std::{
 use bson::{DateTime, Document, doc};
 
 use super::{
-    DeadLetter, DeliveryStatus, READ_BUDGET_BYTES, Result, Store,
+    DeadLetter, Deliveries, READ_BUDGET_BYTES, Result, Store,
     collection::Cursor,
     dead_letters::still_dead,
     deliveries::by_events,
@@ -110,9 +110,7 @@ impl Store {
         &self,
         key: &SubscriptionKey,
     ) -> Result<(Vec<(DeadLetter, Option<DateTime>)>, bool)> {
-        let uncopied = doc! {
-            "status": DeliveryStatus::DeadLetter, "eventsCopied": null, "eventId": {"$type": "string"},
-        };
+        let uncopied = Deliveries::Uncopied.filter(self.now());
         let find = self.deliveries.find(merged(by_key(key), uncopied));
         let find = find.projection(doc! {"eventId": 1, "eventIds": 1, "expiresAt": 1});
         let mut found = find.hint(DEAD_LETTERS_BY_UPKEEP.hint()).limit(ROUND_EVENTS as i64).await?;

@@ -7,7 +7,7 @@ use bson::{Bson, DateTime, Document, RawBson, RawBsonRef, RawDocument, doc, oid:
 use mongodb::options::ReadConcern;
 
 use super::{
-    CALL_DEADLINE, Result, Store,
+    Result, Store,
     collection::{Cursor, Find},
     indexes::{BY_ID, EVENTS_BY_POSITION},
     query::{PositionFields, collect, count_in, event_id, field, merged, text},
@@ -300,35 +300,5 @@ impl Store {
         let cursor = self.find_events_by_id(ids).projection(doc! {path.join("."): 1}).await?;
         let keys = collect(cursor, |it| Some((event_id(field(it, "_id")?), key.read(it)?))).await?;
         Ok(keys.into_iter().collect())
-    }
-
-    /// Calls `on_insert` as events of the topic are stored, until the stream ends. It is
-    /// also called, with `false`, about once a second while none is.
-    pub(crate) async fn watch_topic(
-        &self,
-        topic: &str,
-        mut on_insert: impl FnMut(bool),
-    ) -> Result<()> {
-        let pipeline = [
-            doc! {"$match": {"operationType": "insert", "fullDocument.topic": {"$eq": topic}}},
-            doc! {"$project": {"_id": 1}},
-        ];
-        let link = self.stream_link().await?;
-        let pool = link.pool();
-        let events = pool.database.collection::<Document>(self.events.name());
-        // MongoDB refuses a change stream with any other read concern.
-        let open = async move {
-            events.watch().pipeline(pipeline).read_concern(ReadConcern::majority()).await
-        };
-        let mut stream =
-            link.call_on(pool.clone(), CALL_DEADLINE, open).await?.with_type::<Document>();
-        // Events stored before the stream opened have had no notice.
-        let mut inserted = true;
-        while stream.is_alive() {
-            on_insert(inserted);
-            let next = async move { Ok((stream.next_if_any().await?.is_some(), stream)) };
-            (inserted, stream) = link.call_on(pool.clone(), CALL_DEADLINE, next).await?;
-        }
-        Ok(())
     }
 }

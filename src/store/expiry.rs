@@ -12,8 +12,9 @@ use bson::{Bson, DateTime, Document, doc};
 use super::{
     BACKLOG_COUNT_LIMIT, DeliveryStatus, Result, Store, StoredEvent, Subscription,
     deliveries::{DELIVERY_POSITION, by_events, event_id_of, event_ids_of},
-    indexes::{BATCHES_BY_SEQUENCE, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
+    indexes::{BATCHES_BY_SEQUENCE, BY_ID, DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS},
     query::{by_key, collect, count_in, merged},
+    shared_query::SharedQuery,
 };
 use crate::model::{
     EventId, ExpiredEvents, ExpiryCheck, ExpiryReading, Lifetime, LockToken, Position,
@@ -28,6 +29,8 @@ const EXPIRED: &str = "expired";
 /// Names the latest writes of outcomes whose losses have been added to [`EXPIRED`].
 const EXPIRED_WRITES: &str = "expiredWrites";
 const REMEMBERED_WRITES: i32 = 256;
+
+pub(super) type Renewals = SharedQuery<SubscriptionKey, ()>;
 
 impl Subscription {
     /// The latest loss that is on record, however old.
@@ -126,6 +129,47 @@ impl Store {
         let guard = current.unchanged(&[EXPIRY_CHECK, EXPIRED])?;
         let stored = self.update_subscription(&current.key, guard, doc! {"$set": fields}).await?;
         Ok(stored.unwrap_or(current).expired_events())
+    }
+
+    /// Within this time, and together with the other subscriptions of this store: if a new check would
+    /// differ from the last one in its time alone, this stores that time. No check is then due.
+    pub(crate) async fn renew_expiry_check_within(
+        &self,
+        key: &SubscriptionKey,
+        time: Duration,
+    ) -> Result<()> {
+        let renew = |keys| self.clone().renew_expiry_checks(keys);
+        self.routines.expiry_check_renewals.ask(key.clone(), time, renew).await.map(drop)
+    }
+
+    async fn renew_expiry_checks(self, keys: Vec<SubscriptionKey>) -> Result<()> {
+        let (now, stored) = (self.now(), self.clone().read_subscriptions(keys.clone()).await?);
+        let asked = || keys.iter().filter_map(|key| stored.get(key)?.as_ref().ok());
+        let with_events = self.clone().with_events(asked().map(Subscription::place).collect());
+        let with_events = with_events.await?;
+        self.renew_expiry_checks_of(asked().filter(|it| !with_events.contains(&it.place())), now)
+            .await
+    }
+
+    /// The caller has seen, after `now`, that no event follows the cursors of these subscriptions.
+    pub(super) async fn renew_expiry_checks_of(
+        &self,
+        subscriptions: impl Iterator<Item = &Subscription>,
+        now: DateTime,
+    ) -> Result<()> {
+        let mut ids = Vec::new();
+        for subscription @ Subscription { cursor, document, .. } in subscriptions {
+            let check = subscription.expiry_check(now);
+            if check.is_some_and(|check| check.holds_if_no_event_follows(cursor, now)) {
+                ids.extend(document.get_str("_id").ok());
+            }
+        }
+        if !ids.is_empty() {
+            let these = doc! {"_id": {"$in": ids}, "expiryCheck.events": 0};
+            let update = doc! {"$max": {"expiryCheck.at": now}};
+            self.subscriptions.update_many(these, update, BY_ID).await?;
+        }
+        Ok(())
     }
 
     /// Returns the loss so far, and a new check that goes no further than the last one. It takes

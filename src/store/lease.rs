@@ -3,18 +3,30 @@
 use std::time::Duration;
 
 use bson::{DateTime, Document, doc};
+use tokio::time::{Instant, timeout};
 
 use super::{
     Result, Store, Subscription,
-    subscriptions::{CURSOR, INHERITED, SETTLED},
-    transaction::SESSION_FIELD,
+    indexes::BY_GROUP_AND_TOPIC,
+    query::{by_keys, merged},
+    shared_query::SharedQuery,
+    subscriptions::{CURSOR, INHERITED, SETTLED, Subscriptions},
+    transaction::{BLOCKED_AFTER, SESSION_FIELD},
 };
 use crate::model::{LockToken, Position, SubscriptionKey, WorkerId};
 
 pub const LEASE_DURATION: Duration = Duration::from_secs(10);
 
+/// Its answer is when the leases were renewed, and the documents as they were afterwards.
+pub(super) type Renewals = SharedQuery<(SubscriptionKey, LockToken), (Instant, Subscriptions)>;
+
 pub(super) fn held_by(token: &LockToken) -> Document {
     doc! {"discoveryLockToken": token}
+}
+
+/// A leader that stops does not wait for its last renewal, which may therefore come after its release.
+fn unless_released(filter: Document) -> Document {
+    merged(filter, doc! {"discoveryLockedUntil": {"$ne": RELEASED}})
 }
 
 /// The end of a lease that its holder gave up in good order.
@@ -84,9 +96,44 @@ impl Store {
         key: &SubscriptionKey,
         token: &LockToken,
     ) -> Result<Option<Subscription>> {
-        let until = self.now().saturating_add_duration(LEASE_DURATION);
-        let update = doc! {"$set": {"discoveryLockedUntil": until}};
-        self.update_subscription(key, held_by(token), update).await
+        self.update_subscription(key, unless_released(held_by(token)), self.renewal()).await
+    }
+
+    fn renewal(&self) -> Document {
+        doc! {"$set": {"discoveryLockedUntil": self.now().saturating_add_duration(LEASE_DURATION)}}
+    }
+
+    /// The same, within this time and together with the other leases of this store. It also returns when
+    /// the write was sent.
+    pub(crate) async fn renew_lease_within(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+        time: Duration,
+    ) -> Result<Option<(Instant, Subscription)>> {
+        let renew = |leases| self.clone().renew_leases(leases);
+        let shared = self.routines.lease_renewals.ask((key.clone(), token.clone()), time, renew);
+        // One subscription's open transaction blocks the shared write, and must not cost the others
+        // their leases.
+        let Ok(Ok(renewed)) = timeout(time + BLOCKED_AFTER, shared).await else {
+            let sent = Instant::now();
+            return Ok(self.renew_lease(key, token).await?.map(|stored| (sent, stored)));
+        };
+        let (sent, stored) = (renewed.0, renewed.1.get(key).cloned().transpose()?);
+        // A token is never used again. So if it is there after the write, the write matched it.
+        Ok(stored.filter(|it| it.lease.token.as_ref() == Some(token)).map(|it| (sent, it)))
+    }
+
+    async fn renew_leases(
+        self,
+        leases: Vec<(SubscriptionKey, LockToken)>,
+    ) -> Result<(Instant, Subscriptions)> {
+        let (sent, (keys, tokens)): (_, (Vec<_>, Vec<_>)) =
+            (Instant::now(), leases.into_iter().unzip());
+        let held = doc! {"discoveryLockToken": {"$in": tokens}};
+        let filter = unless_released(merged(by_keys(&keys), held));
+        self.subscriptions.update_many(filter, self.renewal(), BY_GROUP_AND_TOPIC).await?;
+        Ok((sent, self.read_subscriptions(keys).await?))
     }
 
     /// Frees the lease. Its token stays, which tells the next leader that the mark holds.

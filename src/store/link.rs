@@ -28,15 +28,10 @@ pub(super) const LONG_CALL_DEADLINE: Duration = Duration::from_secs(600);
 /// A client that cannot be replaced takes no inserts while those past their deadline hold this much.
 const MOST_ABANDONED_BYTES: usize = 32 << 20;
 
-/// How to make another client.
-pub(super) struct Origin {
-    pub connection: Connection,
-    pub pool_size: Option<u32>,
-}
-
 pub(super) struct Link {
-    /// Absent where the caller brought the client, which then cannot be replaced.
-    origin: Option<Origin>,
+    /// How to make another client. Absent where the caller brought the client, which then cannot be
+    /// replaced.
+    origin: Option<Connection>,
     /// The application may have started sessions on it, so it is kept.
     first: Arc<Pool>,
     current: Mutex<Arc<Pool>>,
@@ -62,7 +57,7 @@ impl Pool {
 }
 
 impl Link {
-    pub fn new(client: &Client, database: &str, origin: Option<Origin>) -> Arc<Self> {
+    pub fn new(client: &Client, database: &str, origin: Option<Connection>) -> Arc<Self> {
         let first = Pool::new(client, database);
         Arc::new(Self {
             origin,
@@ -73,13 +68,9 @@ impl Link {
         })
     }
 
-    pub async fn open(origin: Origin) -> Result<Arc<Self>> {
-        let (client, database) = (origin.client().await?, origin.connection.database_name()?);
+    pub async fn open(origin: Connection) -> Result<Arc<Self>> {
+        let (client, database) = (origin.client().await?, origin.database_name()?);
         Ok(Self::new(&client, &database, Some(origin)))
-    }
-
-    pub fn origin(&self) -> Option<&Origin> {
-        self.origin.as_ref()
     }
 
     pub fn first_database(&self) -> &Database {
@@ -154,7 +145,8 @@ impl Link {
     async fn replace(self: Arc<Self>, stalled: Arc<Pool>) {
         let replace = async move {
             let _one_at_a_time = self.replacing.lock().await;
-            let Some(origin) = self.origin().filter(|_| Arc::ptr_eq(&self.pool(), &stalled)) else {
+            let Some(origin) = self.origin.as_ref().filter(|_| Arc::ptr_eq(&self.pool(), &stalled))
+            else {
                 return;
             };
             tracing::warn!("MongoDB did not answer a call in time; opening new connections");
@@ -164,12 +156,6 @@ impl Link {
             }
         };
         tokio::spawn(replace).await.ok();
-    }
-}
-
-impl Origin {
-    async fn client(&self) -> Result<Client> {
-        self.connection.client(self.pool_size).await
     }
 }
 

@@ -6,6 +6,7 @@
 mod activity;
 mod attempts;
 mod backlog;
+mod change_stream;
 mod checkpoints;
 mod claims;
 mod cleanup;
@@ -24,14 +25,19 @@ mod lease;
 mod legacy;
 mod link;
 mod migration;
+mod node_traces;
 mod outcomes;
+#[cfg(feature = "kubernetes")]
+mod overview;
 mod ownership;
+mod polls;
 mod publishing;
 mod query;
 mod reports;
 mod restore;
 mod seek;
 mod settings;
+mod shared_query;
 mod stamps;
 mod subscriptions;
 mod success_lists;
@@ -45,6 +51,7 @@ pub(crate) use attempts::as_rfc3339;
 pub use attempts::{AttemptError, AttemptRecord, AttemptStatus, LockState};
 pub use backlog::{BACKLOG_COUNT_LIMIT, Backlog};
 use bson::DateTime;
+pub(crate) use change_stream::TopicListener;
 pub(crate) use checkpoints::Checkpoint;
 pub(crate) use claims::Lock;
 use collection::Collection;
@@ -65,7 +72,10 @@ pub use migration::Converted;
 pub(crate) use migration::{OLD_FINISHED, OLD_PENDING, OLD_STATUSES};
 use mongodb::Client;
 pub(crate) use outcomes::Completion;
+#[cfg(feature = "kubernetes")]
+pub(crate) use overview::{Overview, Quiet};
 pub use ownership::Owner;
+pub(crate) use polls::Deliveries;
 pub use publishing::EventDocument;
 pub use reports::WorkerReport;
 pub use restore::RestoreProblem;
@@ -86,10 +96,20 @@ pub struct Store {
     supports_transactions: bool,
     /// Whether the server stamps `sequence`, once it has been asked.
     server_stamps: Arc<tokio::sync::OnceCell<bool>>,
-    /// A change stream holds a connection all the time, so streams have a pool of their own.
-    stream_link: Arc<tokio::sync::OnceCell<Arc<Link>>>,
+    change_stream: Arc<change_stream::ChangeStream>,
+    polls: Arc<polls::Polls>,
+    routines: Arc<Routines>,
     /// Subscriptions take turns at cleanup, a batch each.
     cleanup_turn: Arc<tokio::sync::Mutex<()>>,
+}
+
+/// What every subscription does at intervals, whether or not it has events.
+#[derive(Default)]
+struct Routines {
+    subscription_reads: subscriptions::Reads,
+    lease_renewals: lease::Renewals,
+    report_renewals: reports::Renewals,
+    expiry_check_renewals: expiry::Renewals,
 }
 
 impl Store {

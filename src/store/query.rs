@@ -1,5 +1,7 @@
 //! Pieces that the queries share.
 
+use std::collections::BTreeSet;
+
 use bson::{
     Bson, Document, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, doc, oid::ObjectId,
     rawdoc,
@@ -31,6 +33,19 @@ impl Keys {
 
 pub(super) fn by_key(key: &SubscriptionKey) -> Document {
     doc! {"consumerGroup": &key.consumer_group, "topic": &key.topic}
+}
+
+/// The subscription that a document belongs to.
+pub(super) fn key_of(document: &RawDocument) -> Option<SubscriptionKey> {
+    let name = |field| document.get_str(field).ok();
+    Some(SubscriptionKey::new(name("consumerGroup")?, name("topic")?))
+}
+
+/// Matches all of these subscriptions, and also other pairs of their groups and topics.
+pub(super) fn by_keys<'a>(keys: impl IntoIterator<Item = &'a SubscriptionKey>) -> Document {
+    let (groups, topics): (BTreeSet<_>, BTreeSet<_>) =
+        keys.into_iter().map(|key| (&key.consumer_group, &key.topic)).unzip();
+    doc! {"consumerGroup": {"$in": Vec::from_iter(groups)}, "topic": {"$in": Vec::from_iter(topics)}}
 }
 
 pub(super) fn merged(mut document: Document, more: Document) -> Document {

@@ -1,7 +1,7 @@
 //! `<prefix>.workers`: what each running worker says about itself. Workers see only MongoDB, so
 //! this is how the operator and the command line learn of canary results and outages.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use bson::{DateTime, RawDocumentBuf, doc};
 use serde::{Deserialize, Serialize};
@@ -9,12 +9,16 @@ use serde::{Deserialize, Serialize};
 use super::{
     Control, Result, Store,
     indexes::{BY_GROUP_AND_TOPIC, BY_ID},
-    query::{by_key, collect, merged},
+    query::{by_key, by_keys, collect, key_of, merged},
+    shared_query::SharedQuery,
 };
 use crate::model::{LatestAnswers, SubscriptionKey, Trouble, WorkerId};
 
 /// Three times the longest wait between two reports.
 const REPORT_LIFETIME: Duration = Duration::from_secs(60);
+
+/// Its answer is whether all of the reports were there.
+pub(super) type Renewals = SharedQuery<WorkerId, bool>;
 
 /// Counts run from the worker's start, in calls.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -41,6 +45,9 @@ pub struct WorkerReport {
     pub in_flight: i64,
     /// Set while the sink fails for everything.
     pub outage: Option<Trouble>,
+    /// Set while the worker's own tries find no connection to the sink. Only the operator's workers try.
+    #[serde(default)]
+    pub unreachable: Option<Trouble>,
     /// Set while, under `ordered`, the sink rejects one event after another.
     pub rejecting: Option<Trouble>,
     /// It makes fewer calls than it may, because the sink said it was busy or timed out.
@@ -53,6 +60,15 @@ pub struct WorkerReport {
     pub key_blocked: bool,
     pub started_at: DateTime,
     pub updated_at: DateTime,
+}
+
+impl WorkerReport {
+    /// Why no event can be delivered, if that is so. A sidecar may take a moment to listen.
+    pub fn sink_trouble(&self, now: DateTime) -> Option<&Trouble> {
+        const TIME_TO_START: Duration = Duration::from_secs(10);
+        let lasts = |it: &&Trouble| now.saturating_duration_since(it.since) > TIME_TO_START;
+        self.outage.as_ref().or(self.unreachable.as_ref().filter(lasts))
+    }
 }
 
 impl Control {
@@ -74,14 +90,47 @@ impl Store {
         Ok(())
     }
 
+    /// Shows that the worker lives, within this time and together with the other workers on this store.
+    /// False if its report may be gone.
+    pub(crate) async fn renew_report_within(
+        &self,
+        worker: &WorkerId,
+        time: Duration,
+    ) -> Result<bool> {
+        let renew = |workers| self.clone().renew_reports(workers);
+        Ok(*self.routines.report_renewals.ask(worker.clone(), time, renew).await?)
+    }
+
+    async fn renew_reports(self, workers: Vec<WorkerId>) -> Result<bool> {
+        let (now, count) = (self.now(), workers.len() as u64);
+        let times =
+            doc! {"updatedAt": now, "expiresAt": now.saturating_add_duration(REPORT_LIFETIME)};
+        let these = doc! {"_id": {"$in": workers}};
+        Ok(self.workers.update_many(these, doc! {"$set": times}, BY_ID).await? == count)
+    }
+
     pub(crate) async fn remove_report(&self, worker: &WorkerId) -> Result<()> {
         self.workers.delete_many(doc! {"_id": worker}, BY_ID).await.map(drop)
     }
 
     /// The workers heard from in the last minute. One that stops cleanly is gone at once.
     pub async fn worker_reports(&self, key: &SubscriptionKey) -> Result<Vec<WorkerReport>> {
-        let live = merged(by_key(key), doc! {"expiresAt": {"$gt": self.now()}});
+        Ok(self.reports_of([key]).await?.remove(key).unwrap_or_default())
+    }
+
+    pub(super) async fn reports_of(
+        &self,
+        keys: impl IntoIterator<Item = &SubscriptionKey>,
+    ) -> Result<HashMap<SubscriptionKey, Vec<WorkerReport>>> {
+        let live = merged(by_keys(keys), doc! {"expiresAt": {"$gt": self.now()}});
         let cursor = self.workers.find(live).hint(BY_GROUP_AND_TOPIC.hint()).await?;
-        collect(cursor, |report| bson::deserialize_from_slice(report.as_bytes()).ok()).await
+        let mut reports = HashMap::<_, Vec<_>>::new();
+        collect(cursor, |document| {
+            let report = bson::deserialize_from_slice(document.as_bytes()).ok()?;
+            reports.entry(key_of(document)?).or_default().push(report);
+            Some(())
+        })
+        .await?;
+        Ok(reports)
     }
 }

@@ -1,16 +1,17 @@
 //! The subscription document: settings, cursor and control. Every query uses the unique index on
 //! group and topic.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
-use bson::{DateTime, Document, RawDocumentBuf, Timestamp, doc};
+use bson::{DateTime, Document, RawDocument, RawDocumentBuf, Timestamp, doc};
 use mongodb::options::ReturnDocument;
 
 use super::{
     Error, LEASE_DURATION, Result, Store,
     indexes::BY_GROUP_AND_TOPIC,
-    query::{PositionFields, by_key, merged},
+    query::{PositionFields, by_key, by_keys, collect, key_of, merged},
     settings::{decode_settings, encode_settings, settings_update},
+    shared_query::SharedQuery,
 };
 use crate::model::{
     DeclaredSettings, LockToken, OffsetReset, Position, Settings, SubscriptionKey, VersionDecision,
@@ -30,6 +31,10 @@ pub(super) const OBSOLETE_FIELDS: [&str; 5] = [
     "orderedLockToken",
     "orderedLockedUntil",
 ];
+
+/// Stored subscriptions, each with why it cannot be read, if so.
+pub(super) type Subscriptions = HashMap<SubscriptionKey, Result<Subscription>>;
+pub(super) type Reads = SharedQuery<SubscriptionKey, Subscriptions>;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Subscription {
@@ -73,9 +78,16 @@ pub struct Control {
     pub paused: bool,
     /// While set, the leader leaves a share of deliveries for this revision's canary.
     pub canary_revision: Option<String>,
+    /// The sink or the handler has changed, and no call to the new one has succeeded yet.
+    pub sink_is_untried: bool,
 }
 
 impl Subscription {
+    /// Its topic and its cursor.
+    pub(super) fn place(&self) -> super::polls::Place {
+        (self.key.topic.clone(), self.cursor.clone())
+    }
+
     /// A field that holds a document. `None` if it is absent or unreadable.
     pub(super) fn part<T: serde::de::DeserializeOwned>(&self, name: &str) -> Option<T> {
         bson::deserialize_from_slice(self.document.get_document(name).ok()?.as_bytes()).ok()
@@ -95,6 +107,7 @@ impl Subscription {
             control: control.map_or_else(Control::default, |control| Control {
                 paused: control.get_bool("paused").unwrap_or(false),
                 canary_revision: control.get_str("canaryRevision").ok().map(Into::into),
+                sink_is_untried: control.get_bool("sinkIsUntried").unwrap_or(false),
             }),
             settled: SETTLED.read(&document).unwrap_or_else(Position::start).min(cursor.clone()),
             cursor,
@@ -113,6 +126,26 @@ impl Subscription {
 impl Store {
     pub async fn subscription(&self, key: &SubscriptionKey) -> Result<Option<Subscription>> {
         self.subscriptions.find_one(by_key(key)).await?.map(Subscription::decode).transpose()
+    }
+
+    /// The same, read within this time together with the other subscriptions of this store.
+    pub(crate) async fn subscription_within(
+        &self,
+        key: &SubscriptionKey,
+        time: Duration,
+    ) -> Result<Option<Subscription>> {
+        let read = |keys| self.clone().read_subscriptions(keys);
+        let all = self.routines.subscription_reads.ask(key.clone(), time, read).await?;
+        all.get(key).cloned().transpose()
+    }
+
+    pub(super) async fn read_subscriptions(
+        self,
+        keys: Vec<SubscriptionKey>,
+    ) -> Result<Subscriptions> {
+        let find = self.subscriptions.find(by_keys(&keys)).batch_size(keys.len() as u32 + 1);
+        let decode = |it: &RawDocument| Some((key_of(it)?, Subscription::decode(it.to_owned())));
+        Ok(collect(find.await?, decode).await?.into_iter().collect())
     }
 
     /// Updates the document if it matches `guard`, and returns it as it then is.
@@ -232,6 +265,9 @@ impl Store {
         let mut fields = doc! {"paused": control.paused};
         if let Some(revision) = &control.canary_revision {
             fields.insert("canaryRevision", revision);
+        }
+        if control.sink_is_untried {
+            fields.insert("sinkIsUntried", true);
         }
         self.update_subscription(key, doc! {}, doc! {"$set": {"control": fields}}).await?;
         Ok(())

@@ -25,7 +25,7 @@ use crate::model::{LockToken, SubscriptionKey};
 
 pub(super) const SESSION_FIELD: &str = "leaderSession";
 /// A write of the subscription document that takes this long probably waits for a transaction.
-const BLOCKED_AFTER: Duration = Duration::from_secs(1);
+pub(super) const BLOCKED_AFTER: Duration = Duration::from_secs(1);
 
 /// The session of one leader's transactions. It is started at the first, and again after an error.
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! What one worker runs. The operator passes it to a pod as JSON, and `pulse worker -f` makes it
 //! from a manifest. It names Secrets and never holds their values.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroU32, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,27 @@ pub const HEALTH_PORT: u16 = 9464;
 /// Pinned images lag behind the operator. Raise this when a worker that ignored a change would
 /// do the wrong thing: an older one then refuses to start, and its rollout is aborted.
 pub const CONFIG_VERSION: u32 = 1;
+/// In a pool's pod, [`CONFIG_ENV`] holds a [`PoolConfig`] of this version. So an image from before pools
+/// says why it cannot start.
+pub const POOL_CONFIG_VERSION: u32 = 2;
+/// In a pool's pod, each variable whose name begins with this holds one member's [`WorkerConfig`]. One
+/// variable can hold 128 kB at most.
+pub const MEMBER_ENV_PREFIX: &str = "PULSE_MEMBER_";
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolConfig {
+    /// [`POOL_CONFIG_VERSION`].
+    pub version: u32,
+    pub worker_count: Option<NonZeroU32>,
+}
+
+impl PoolConfig {
+    /// `None` if it is not a pool's.
+    pub fn from_json(json: &str) -> Option<Self> {
+        serde_json::from_str(json).ok().filter(|it: &Self| it.version == POOL_CONFIG_VERSION)
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

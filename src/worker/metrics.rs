@@ -1,6 +1,6 @@
-//! A worker's readiness, and its Prometheus metrics, labelled by consumer group and topic alone.
+//! A worker's health, and its Prometheus metrics, labelled by consumer group and topic alone.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Instant};
 
 use prometheus_client::{
     collector::Collector,
@@ -9,29 +9,22 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{
-    Probes,
-    runner::{Runner, State},
-};
+use super::{Probes, Readiness, runner::Runner};
 use crate::consumer::Consumer;
 
-pub(super) struct Metrics(pub Arc<[Arc<Runner>]>);
+pub(super) struct Metrics {
+    pub runners: Arc<[Arc<Runner>]>,
+    pub readiness: Readiness,
+    pub started: Instant,
+}
 
 impl Probes for Metrics {
-    /// Ready once every subscription has connected and validated its indexes. Later trouble with
-    /// MongoDB or the sink does not change that: no restart or rollout would mend it.
     fn readiness(&self) -> Result<(), String> {
-        let problem = |runner: &Arc<Runner>| match runner.state() {
-            State::Running(_) => None,
-            State::Starting => Some(format!("{}: starting\n", runner.key())),
-            State::Failed(error) => Some(format!("{}: {error}\n", runner.key())),
-        };
-        let problems: String = self.0.iter().filter_map(problem).collect();
-        if problems.is_empty() { Ok(()) } else { Err(problems) }
+        self.readiness.check(&self.runners, self.started.elapsed())
     }
 
     fn liveness(&self) -> Result<(), String> {
-        self.0.iter().filter_map(|runner| runner.running()).try_for_each(|running| {
+        self.runners.iter().filter_map(|runner| runner.running()).try_for_each(|running| {
             running
                 .consumer
                 .liveness()
@@ -95,7 +88,7 @@ const METRICS: [(&str, &str, Read); 16] = [
 
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let running: Vec<_> = self.0.iter().filter_map(|runner| runner.running()).collect();
+        let running: Vec<_> = self.runners.iter().filter_map(|runner| runner.running()).collect();
         let Some(first) = running.first() else { return Ok(()) };
         for (name, help, read) in METRICS {
             let mut family =

@@ -1,12 +1,13 @@
 //! Runs subscriptions until the process is told to stop.
 
-use std::{num::NonZeroU32, path::Path, sync::Arc};
+use std::{num::NonZeroU32, path::Path, sync::Arc, time::Instant};
 
 use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    CONFIG_ENV, HEALTH_PORT, Listen, ListenError, SECRETS_DIR, WorkerConfig,
+    CONFIG_ENV, HEALTH_PORT, Listen, ListenError, MEMBER_ENV_PREFIX, PoolConfig, Readiness,
+    SECRETS_DIR, WorkerConfig,
     metrics::Metrics,
     runner::{Assignment, Context, Runner},
     serve_probes,
@@ -39,6 +40,7 @@ pub struct Worker {
     pub listen: Option<Listen>,
     /// Fail if no subscription can start, rather than wait for the cause to be mended.
     pub fail_fast: bool,
+    pub readiness: Readiness,
 }
 
 impl Worker {
@@ -50,21 +52,22 @@ impl Worker {
                 "is not set; outside the operator's pods, give manifests with -f",
             )
         })?;
-        let config = WorkerConfig::from_json(&json)?;
-        config.validate()?;
-        let secrets_dir = Some(Path::new(SECRETS_DIR).into());
-        let assignment = Assignment {
-            config,
-            declared: None,
-            paused: false,
-            secrets: Default::default(),
-            secrets_dir,
+        let listen = Some(Listen::Everywhere(HEALTH_PORT));
+        let Some(PoolConfig { worker_count, .. }) = PoolConfig::from_json(&json) else {
+            return Ok(Self {
+                assignments: vec![assignment_in_pod(&json)?],
+                listen,
+                ..Self::default()
+            });
         };
-        Ok(Self {
-            assignments: vec![assignment],
-            listen: Some(Listen::Everywhere(HEALTH_PORT)),
-            ..Self::default()
-        })
+        let members = std::env::vars_os().filter_map(|(name, json)| {
+            name.to_str().filter(|name| name.starts_with(MEMBER_ENV_PREFIX))?;
+            assignment_in_pod(&json.to_string_lossy())
+                .inspect_err(|error| tracing::error!(?name, %error, "cannot run this member"))
+                .ok()
+        });
+        let (assignments, readiness) = (members.collect(), Readiness::ThoseThatCan);
+        Ok(Self { assignments, worker_count, listen, readiness, ..Self::default() })
     }
 
     /// A subscription that cannot start is tried again and again, and holds up no other. After
@@ -75,8 +78,13 @@ impl Worker {
             Arc::new(Context::new(self.handler, Pool::new(self.worker_count), stopping.clone()));
         let runner_of = |assignment| Arc::new(Runner::new(assignment, context.clone()));
         let runners: Arc<[_]> = self.assignments.into_iter().map(runner_of).collect();
+        let metrics = Metrics {
+            runners: runners.clone(),
+            readiness: self.readiness,
+            started: Instant::now(),
+        };
         let _probes = match self.listen {
-            Some(listen) => Some(serve_probes(listen, Metrics(runners.clone()).into()).await?),
+            Some(listen) => Some(serve_probes(listen, metrics.into()).await?),
             None => None,
         };
         let running: Vec<_> = runners.iter().map(|it| tokio::spawn(it.clone().run())).collect();
@@ -94,7 +102,15 @@ impl Worker {
     }
 }
 
-/// Runs a Rust handler as a subscription's `workers.image`, until SIGTERM. The operator's
+fn assignment_in_pod(json: &str) -> Result<Assignment, Invalid> {
+    let config = WorkerConfig::from_json(json)?;
+    config.validate()?;
+    let (declared, paused, secrets, pool) = Default::default();
+    let secrets_dir = Some(Path::new(SECRETS_DIR).into());
+    Ok(Assignment { config, declared, paused, secrets, secrets_dir, pool })
+}
+
+/// Runs a Rust handler as the `image` of a subscription's workers or of a pool, until SIGTERM. The operator's
 /// configuration says what to consume, and its rollouts and canaries work as they do for a sink.
 ///
 /// ```no_run

@@ -32,6 +32,8 @@ pub struct Assignment {
     pub secrets: Secrets,
     /// Has a folder for each further Secret, with a file for each key.
     pub secrets_dir: Option<PathBuf>,
+    /// Limits that it shares with some other subscriptions, in place of those of the whole process.
+    pub pool: Option<Pool>,
 }
 
 /// What the runners of a process share.
@@ -169,7 +171,7 @@ impl Runner {
 
     /// `None` if what runs is up to date.
     async fn start(self: Arc<Self>) -> Result<Option<Running>> {
-        let Assignment { config, declared, paused, .. } = &self.assignment;
+        let Assignment { config, declared, paused, pool, .. } = &self.assignment;
         let resolved = self.resolve()?;
         if self.running().is_some_and(|running| running.resolved == resolved) {
             return Ok(None);
@@ -182,7 +184,7 @@ impl Runner {
             tuning: config.tuning(),
             declared: declared.clone(),
             paused: *paused,
-            pool: self.context.pool.clone(),
+            pool: pool.as_ref().unwrap_or(&self.context.pool).clone(),
             revision: config.revision.clone(),
             canary: config.canary,
             ..ConsumerOptions::named_after_host()

@@ -17,7 +17,7 @@ async fn operations(db: &TestDb, mut filter: Document) -> usize {
 }
 
 #[tokio::test]
-async fn options_meant_for_other_clients_stop_nothing_and_streams_do_not_fill_the_pool() {
+async fn options_meant_for_other_clients_stop_nothing_and_a_stream_does_not_fill_the_pool() {
     let (mut db, inbox) = (TestDb::new().await, Inbox::default());
     db.uri += "&maxPoolSize=1&socketTimeoutMS=5000&readConcernLevel=majority";
     let pulse = db.pulse().await;
@@ -26,7 +26,7 @@ async fn options_meant_for_other_clients_stop_nothing_and_streams_do_not_fill_th
         listener.tuning.change_stream = true;
         inbox.accept_all(&pulse, listener).await;
     }
-    until_equal("waiting streams", 3, async || operations(&db, doc! {"op": "getmore"}).await).await;
+    until_equal("waiting streams", 1, async || operations(&db, doc! {"op": "getmore"}).await).await;
     db.publish(0..1).await;
     db.wait_status("v2-success", 1).await;
     pulse.store().index_build_progress().await.unwrap();

@@ -22,8 +22,8 @@ async fn the_limit_shortens_the_waits_of_a_worker_and_is_imported() {
     assert_eq!(sink.requests().len(), 4);
 
     let yaml = db.command(&["import"]).output().await.unwrap().stdout;
-    let manifest: Value = serde_saphyr::from_slice(&yaml).unwrap();
-    assert_eq!(manifest["spec"]["retryMaxDelayMs"], 20);
+    let manifests: Vec<Value> = serde_saphyr::from_slice_multiple(&yaml).unwrap();
+    assert_eq!(manifests[1]["spec"]["retryMaxDelayMs"], 20);
 }
 
 #[tokio::test]

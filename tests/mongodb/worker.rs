@@ -183,3 +183,30 @@ async fn a_worker_has_a_change_stream_open_only_while_its_topic_is_active() {
     db.publish(published..published + 1).await;
     db.wait_status("v2-success", u64::from(published) + 1).await;
 }
+
+#[tokio::test]
+async fn the_members_of_a_pool_in_the_files_share_its_worker_count() {
+    let db = TestDb::new().await;
+    let (stuck, other) =
+        (Sink::start(|_| std::future::pending::<()>()).await, Sink::accepting().await);
+    let subscription = |topic, pool, sink: &Sink| {
+        db.manifest(json!({"topic": topic, "workers": {"pool": pool}, "sink": {"url": sink.url()}}))
+    };
+    let pool = json!({
+        "apiVersion": "pulse-operator.dev/v1alpha1", "kind": "PulseWorkerPool",
+        "metadata": {"name": "small"}, "spec": {"workerCount": 3},
+    });
+    let members = [("a", "small", &stuck), ("b", "small", &stuck), ("c", "elsewhere", &other)];
+    let members = members.map(|(topic, pool, sink)| subscription(topic, pool, sink));
+    for topic in ["a", "b"] {
+        db.publish_to(topic, 0..10).await;
+    }
+    let manifests = [&members[..], &[pool]].concat();
+    let _worker = WorkerProcess::start(&manifests, &[("mongodb/uri", &db.uri)], |_| {});
+    stuck.wait_requests(3).await;
+    let has_deliveries = async || db.count("deliveries", bson::doc! {}).await >= 20;
+    until_equal("deliveries of all their events", true, has_deliveries).await;
+    db.publish_to("c", 0..10).await;
+    other.wait_requests(10).await;
+    assert_eq!(stuck.requests().len(), 3);
+}

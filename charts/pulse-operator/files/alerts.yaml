@@ -48,6 +48,20 @@ groups:
         annotations:
           summary: "{{ $labels.subscription }} has not been Ready for 30 minutes."
           description: Run `kubectl describe psub {{ $labels.subscription }} -n {{ $labels.subscription_namespace }}`.
+      - alert: PulsePoolStalled
+        expr: pulse_pool_condition{type="Stalled"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The pool {{ $labels.pool }} needs a person.
+          description: Run `kubectl describe ppool {{ $labels.pool }} -n {{ $labels.pool_namespace }}`.
+      - alert: PulseUpgradeFailed
+        expr: count(pulse_subscription_upgrade_failed == 1 or pulse_pool_upgrade_failed == 1)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The workers cannot take the operator's new image, and keep their old one.
+          description: Run `pulse rollout status --all --all-namespaces`.
       - alert: PulseOperatorDown
         expr: absent(pulse_operator_leader == 1)
         for: 10m

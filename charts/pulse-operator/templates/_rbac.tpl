@@ -1,14 +1,14 @@
 {{/* What the operator does in each namespace that it serves. */}}
 {{- define "pulse-operator.rules" -}}
 - apiGroups: [pulse-operator.dev]
-  resources: [pulsesubscriptions]
+  resources: [pulsesubscriptions, pulseworkerpools]
   verbs: [get, list, watch, patch]
 - apiGroups: [pulse-operator.dev]
-  resources: [pulsesubscriptions/status]
+  resources: [pulsesubscriptions/status, pulseworkerpools/status]
   verbs: [patch]
 # Needed to set owner references that block deletion.
 - apiGroups: [pulse-operator.dev]
-  resources: [pulsesubscriptions/finalizers]
+  resources: [pulsesubscriptions/finalizers, pulseworkerpools/finalizers]
   verbs: [update]
 - apiGroups: [apps]
   resources: [deployments]

@@ -1,8 +1,10 @@
 {{- /* Here and not in the chart's crds/ folder, which Helm never upgrades. */ -}}
 {{- if .Values.crds.install }}
-{{- $crd := .Files.Get "files/pulsesubscriptions.yaml" | fromYaml }}
 {{- /* Deleting a CRD deletes every resource of its kind, and with them the workers. */}}
 {{- $annotations := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Delete=false,Prune=false" }}
 {{- $metadata := dict "annotations" $annotations "labels" (include "pulse-operator.labels" . | fromYaml) }}
-{{- merge $crd (dict "metadata" $metadata) | toYaml }}
+{{- range .Files.Get "files/pulsesubscriptions.yaml" | splitList "\n---\n" }}
+---
+{{ merge (fromYaml .) (dict "metadata" $metadata) | toYaml }}
+{{- end }}
 {{- end }}

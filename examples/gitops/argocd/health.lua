@@ -1,4 +1,4 @@
--- Argo CD's health check for a PulseSubscription. See docs/gitops.md.
+-- Argo CD's health check for a PulseSubscription or a PulseWorkerPool. See docs/gitops.md.
 -- selene: allow(undefined_variable)
 local resource = obj
 local status = resource.status or {}
@@ -24,7 +24,4 @@ end
 if resource.spec.paused then
   return { status = "Suspended", message = "spec.paused is set" }
 end
-if conditions.ConfigSynced.status ~= "True" then
-  return { status = "Healthy", message = conditions.ConfigSynced.message }
-end
-return { status = "Healthy", message = ready.message }
+return { status = "Healthy", message = status.message or ready.message }

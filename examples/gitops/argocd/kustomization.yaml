@@ -7,3 +7,4 @@ configMapGenerator:
     behavior: merge
     files:
       - resource.customizations.health.pulse-operator.dev_PulseSubscription=health.lua
+      - resource.customizations.health.pulse-operator.dev_PulseWorkerPool=health.lua

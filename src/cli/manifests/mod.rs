@@ -17,23 +17,27 @@ use serde_json::Value;
 
 use self::yaml::Node;
 use super::output::printable;
-use crate::{crd::PulseSubscription, worker::Secrets};
+use crate::{
+    crd::{InvalidManifest, PulseSubscription, PulseWorkerPool},
+    worker::Secrets,
+};
 
 /// Of one resource.
 const MOST_PROBLEMS: usize = 100;
 
-/// The subscriptions and Secrets of some files. Other kinds are passed over.
+/// The subscriptions, pools and Secrets of some files. Other kinds are passed over.
 #[derive(Default)]
 pub struct Manifests {
-    pub subscriptions: Vec<Declared>,
+    pub subscriptions: Vec<Declared<PulseSubscription>>,
+    pub pools: Vec<Declared<PulseWorkerPool>>,
     secrets: BTreeMap<Option<String>, Secrets>,
     problems: Vec<Problem>,
 }
 
-pub struct Declared {
+pub struct Declared<R> {
     pub file: String,
     pub line: u64,
-    pub resource: PulseSubscription,
+    pub resource: R,
 }
 
 #[derive(Debug, PartialEq, serde::Serialize)]
@@ -69,7 +73,7 @@ fn read_text(input: impl Read) -> io::Result<String> {
 
 impl Manifests {
     /// Each path is a file, a folder of `.yaml`, `.yml` and `.json` files, or `-`. Finding no
-    /// subscription at all is a problem too.
+    /// subscription and no pool is a problem too.
     pub fn read(paths: &[PathBuf]) -> Result<Self, Problems> {
         let mut manifests = Self::default();
         for path in paths {
@@ -78,7 +82,8 @@ impl Manifests {
             }
         }
         manifests.refuse_repeats();
-        if manifests.subscriptions.is_empty() && manifests.problems.is_empty() {
+        let is_empty = manifests.subscriptions.is_empty() && manifests.pools.is_empty();
+        if is_empty && manifests.problems.is_empty() {
             let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
             manifests.refuse(&names.join(", "), None, "there is no PulseSubscription here");
         }
@@ -143,34 +148,36 @@ impl Manifests {
             document.items("items").iter().for_each(|item| self.add_document(file, item));
         } else if (kind, version) == ("Secret", "v1") {
             self.add_secret(file, document);
+        } else if kind == "PulseWorkerPool" {
+            let pool = self.declared(file, document, PulseWorkerPool::from_manifest);
+            self.pools.extend(pool);
         // Either is enough, so that a slip in the other is refused and not passed over.
         } else if kind == "PulseSubscription" || version.starts_with("pulse-operator.dev") {
-            self.add_subscription(file, document);
+            let subscription = self.declared(file, document, PulseSubscription::from_manifest);
+            self.subscriptions.extend(subscription);
         }
     }
 
-    fn add_subscription(&mut self, file: &str, document: &Node) {
+    fn declared<R>(
+        &mut self,
+        file: &str,
+        document: &Node,
+        read: fn(Value) -> Result<R, InvalidManifest>,
+    ) -> Option<Declared<R>> {
         let first_problem = self.problems.len();
         for (line, name) in document.repeated_keys() {
             self.refuse(file, Some(line), format!("the field {name} is given twice"));
         }
-        match PulseSubscription::from_manifest(document.value()) {
-            Ok(resource) => {
-                self.subscriptions.push(Declared {
-                    file: file.into(),
-                    line: document.line,
-                    resource,
-                });
-            }
-            Err(invalid) => {
-                // Finding a line takes a walk through the document.
-                for problem in invalid.problems.iter().take(MOST_PROBLEMS) {
-                    let (field, message) = problem.split_once(": ").unwrap_or(("spec", problem));
-                    self.refuse_field(file, document, field, message);
-                }
-            }
+        let resource = read(document.value());
+        // Finding a line takes a walk through the document.
+        for problem in
+            resource.as_ref().err().iter().flat_map(|it| &it.problems).take(MOST_PROBLEMS)
+        {
+            let (field, message) = problem.split_once(": ").unwrap_or(("spec", problem));
+            self.refuse_field(file, document, field, message);
         }
         self.problems[first_problem..].sort_by_key(|problem| problem.line);
+        Some(Declared { file: file.into(), line: document.line, resource: resource.ok()? })
     }
 
     /// A Secret that cannot be read may be sealed or another program's, so it is left for
@@ -223,6 +230,15 @@ impl Manifests {
             };
             let (file, line, field) = (file.clone(), Some(*line), Some(field.into()));
             self.problems.push(Problem { file, line, field, message });
+        }
+        names.clear();
+        for Declared { file, line, resource } in &self.pools {
+            let name = (resource.namespace(), resource.name_any());
+            if let Some(other) = names.insert(name, format!("{file}:{line}")) {
+                let (file, line, field) = (file.clone(), Some(*line), Some("metadata.name".into()));
+                let message = format!("is also the name of the pool at {other}");
+                self.problems.push(Problem { file, line, field, message });
+            }
         }
     }
 }

@@ -17,7 +17,10 @@ use super::{
     target::{self, Scope},
     time::{parse_duration, stamp},
 };
-use crate::admin::SubscriptionStatus;
+use crate::{
+    admin::{State, SubscriptionStatus},
+    crd::Status,
+};
 
 const READS_AT_ONCE: usize = 8;
 
@@ -52,6 +55,9 @@ struct Row {
     namespace: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
+    /// The resource's reason, if that is worse than the state that MongoDB shows.
+    #[serde(rename = "resourceProblem", skip_serializing_if = "Option::is_none")]
+    resource_problem: Option<String>,
     #[serde(flatten)]
     status: SubscriptionStatus,
 }
@@ -69,6 +75,12 @@ impl Reading {
             status.warnings.iter().map(|warning| printable(&format!("{}: {warning}.", status.key)))
         })
     }
+}
+
+/// MongoDB's own state is fresher, so it stands unless it says little, or a person is needed.
+fn worse_than(state: State, status: &Status) -> Option<String> {
+    let says_little = matches!(state, State::Running | State::Throttled | State::Unserved);
+    status.trouble().filter(|_| says_little || status.is("Stalled")).map(Into::into)
 }
 
 enum Source {
@@ -134,9 +146,11 @@ impl Args {
             let mut status = read.await.map_err(|error| format!("{key}: {error}"))?;
             let rollout = resource.as_ref().and_then(|it| it.status.as_ref()?.rollout.as_ref());
             status.rollout = rollout.map(|it| it.phase.to_string()).or(status.rollout);
+            let known = resource.as_ref().and_then(|it| it.status.as_ref());
+            let resource_problem = known.and_then(|known| worse_than(status.state, known));
             let (namespace, name) =
                 resource.map(|it| (it.metadata.namespace, it.metadata.name)).unwrap_or_default();
-            Ok(Row { namespace, name, status })
+            Ok(Row { namespace, name, resource_problem, status })
         });
         for row in reads.buffered(READS_AT_ONCE).collect::<Vec<_>>().await {
             match row {

@@ -90,7 +90,7 @@ pub fn table(rows: &[Row], namespaces: bool, trends: Option<&Trends>) -> String 
             if backlog.approximate && count > 0 { format!("{count}+") } else { count.to_string() }
         };
         line.extend([
-            format!("{:?}", status.state),
+            row.resource_problem.clone().unwrap_or_else(|| format!("{:?}", status.state)),
             trend(0) + &about(backlog.total),
             backlog.oldest_event_age_seconds.map_or_else(dash, age),
             rate(status.published_per_second),
@@ -100,7 +100,7 @@ pub fn table(rows: &[Row], namespaces: bool, trends: Option<&Trends>) -> String 
             format!(
                 "{}{}",
                 status.workers.len(),
-                if status.node_consumer_active { "+node" } else { "" }
+                if status.node_consumer_active.is_some() { "+node" } else { "" }
             ),
             status.rollout.clone().unwrap_or_else(dash),
             status.leader.clone().unwrap_or_else(dash),

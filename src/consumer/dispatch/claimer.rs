@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 use super::{Dispatch, EventSize, Offer, Source, claim_pending};
 use crate::{
     consumer::{
-        context::ERROR_PAUSE,
-        pacer::{Pacer, leaders_poll},
+        context::{Context, ERROR_PAUSE},
+        pacer::{Pacer, SHORTEST_SHARED_POLL, leaders_poll, pause},
         policy::canary,
     },
     model::{Among, LOOK_AHEAD, OpenDelivery, Selection},
-    store::Result,
+    store::{Deliveries, Result},
 };
 
 /// After a collision, workers choose among up to this many times more candidates.
@@ -45,25 +45,33 @@ pub async fn run(
         event_size,
         spread: 1,
     };
-    let mut wait = Duration::ZERO;
+    let mut next = Next::After(Duration::ZERO);
     loop {
         let offer = async {
-            dispatch.pending_due.wait(wait).await;
+            dispatch.pending_due.wait_or(claimer.wait(next)).await;
             dispatch.next_offer(Source::Pending).await
         };
         let Some(offer) = stopping.run_until_cancelled(offer).await else { return };
         let round = claimer.round(&offer).await;
         let left_waiting = round.as_ref().is_ok_and(|round| round.left_waiting);
         dispatch.with(|dispatcher, _| dispatcher.pending_looked_at(left_waiting));
-        wait = match round {
-            Ok(Round { more: false, left_waiting: false }) => claimer.poll_wait(&offer),
-            Ok(_) => Duration::ZERO,
+        next = match round {
+            Ok(Round { more: false, left_waiting: false }) => claimer.next_poll(&offer),
+            Ok(_) => Next::After(Duration::ZERO),
             Err(error) => {
                 dispatch.context.log_failure("claiming", &error);
-                ERROR_PAUSE
+                Next::After(ERROR_PAUSE)
             }
         };
     }
+}
+
+/// When to look for pending deliveries again.
+#[derive(Clone, Copy)]
+enum Next {
+    After(Duration),
+    /// When a shared poll has found that one is due.
+    WhenDue,
 }
 
 #[derive(Default)]
@@ -75,15 +83,36 @@ struct Round {
 }
 
 impl Claimer {
-    fn poll_wait(&self, offer: &Offer) -> Duration {
+    fn poll_interval(&self) -> Duration {
         let options = &self.dispatch.context.options;
         let poll = options.tuning.poll_interval;
-        let wait = match *self.leading.borrow() {
+        match *self.leading.borrow() {
             _ if options.canary => self.pacer.wait(poll.min(canary::POLL_INTERVAL)),
             true => leaders_poll(poll),
             false => self.pacer.wait(poll),
-        };
-        offer.better_at.map_or(wait, |at| wait.min(at.saturating_duration_since(Instant::now())))
+        }
+    }
+
+    fn next_poll(&self, offer: &Offer) -> Next {
+        let wait = self.poll_interval();
+        match offer.better_at {
+            Some(at) => Next::After(wait.min(at.saturating_duration_since(Instant::now()))),
+            // While probing, it is also news that nothing is open any more.
+            None if offer.is_probe || wait < SHORTEST_SHARED_POLL => Next::After(wait),
+            None => Next::WhenDue,
+        }
+    }
+
+    async fn wait(&self, next: Next) {
+        let Context { store, key, options, .. } = &*self.dispatch.context;
+        let due_in = if options.canary { canary::RESERVED_FOR } else { Duration::ZERO };
+        match next {
+            Next::After(time) => pause(time).await,
+            Next::WhenDue => {
+                let due = Deliveries::PendingAndDueIn(due_in);
+                store.until_deliveries(key, due, || self.poll_interval()).await;
+            }
+        }
     }
 
     async fn round(&mut self, offer: &Offer) -> Result<Round> {

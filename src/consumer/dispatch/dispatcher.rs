@@ -106,6 +106,11 @@ impl<J> Dispatcher<J> {
         self.settings = settings.filter(suits).filter(|_| !self.stopping);
     }
 
+    /// See [`Policy::distrust_sink`].
+    pub fn distrust_sink(&mut self, is_untried: bool) {
+        self.policy.distrust_sink(is_untried);
+    }
+
     /// Nothing is permitted from now on.
     pub fn stop(&mut self) {
         (self.stopping, self.settings) = (true, None);

@@ -196,7 +196,9 @@ impl Dispatch {
                 && !options.is_paused(it)
                 && (!options.canary || it.control.canary_revision == options.revision)
         });
+        let is_untried = subscription.is_some_and(|it| it.control.sink_is_untried);
         self.with(|dispatcher, _| {
+            dispatcher.distrust_sink(is_untried && options.is_the_operators());
             dispatcher.permit(permitted.map(|it| it.settings.clone().into()))
         });
     }

@@ -1,6 +1,7 @@
-//! What the subscriptions of one process share: a number of calls, a change stream, and memory for events.
+//! What the subscriptions of one process share: a number of calls, and memory for events.
 
 use std::{
+    num::NonZeroU32,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -23,15 +24,11 @@ const LARGE_READS: usize = 2;
 /// After this wait a read begins anyway, since those in front of it may have stalled.
 const LONGEST_READ_WAIT: Duration = Duration::from_secs(2);
 
-/// Each open change stream slows every write a little, so a process opens only this many unasked.
-const OWN_STREAMS: usize = 1;
-
 /// The limits that the subscriptions of one process share. Clones share them too.
 #[derive(Clone)]
 pub struct Pool {
     calls: Arc<Semaphore>,
     large_reads: Arc<Semaphore>,
-    streams: Arc<Semaphore>,
     memory: Arc<SharedMemory>,
 }
 
@@ -41,16 +38,20 @@ struct SharedMemory {
     freed: Notify,
 }
 
+fn calls(worker_count: Option<NonZeroU32>) -> Arc<Semaphore> {
+    Arc::new(Semaphore::new(worker_count.map_or(Semaphore::MAX_PERMITS, |it| it.get() as usize)))
+}
+
 impl Pool {
     /// `worker_count` caps the calls in flight over all subscriptions.
-    pub fn new(worker_count: Option<std::num::NonZeroU32>) -> Self {
-        let calls = worker_count.map_or(Semaphore::MAX_PERMITS, |count| count.get() as usize);
-        Self {
-            calls: Arc::new(Semaphore::new(calls)),
-            large_reads: Arc::new(Semaphore::new(LARGE_READS)),
-            streams: Arc::new(Semaphore::new(OWN_STREAMS)),
-            memory: Arc::default(),
-        }
+    pub fn new(worker_count: Option<NonZeroU32>) -> Self {
+        let large_reads = Arc::new(Semaphore::new(LARGE_READS));
+        Self { calls: calls(worker_count), large_reads, memory: Arc::default() }
+    }
+
+    /// Limits that share the memory with these, and have a cap of their own on calls.
+    pub fn with_own_calls(&self, worker_count: Option<NonZeroU32>) -> Self {
+        Self { calls: calls(worker_count), ..self.clone() }
     }
 
     /// Waits for the right to make a call. Those who wait are served in order.
@@ -60,10 +61,6 @@ impl Pool {
 
     pub(super) fn free_call_permit(&self) -> Option<OwnedSemaphorePermit> {
         self.calls.clone().try_acquire_owned().ok()
-    }
-
-    pub(in crate::consumer) fn free_stream_permit(&self) -> Option<OwnedSemaphorePermit> {
-        self.streams.clone().try_acquire_owned().ok()
     }
 
     pub(super) async fn large_read_permit(&self) -> Option<OwnedSemaphorePermit> {

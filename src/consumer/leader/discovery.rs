@@ -21,9 +21,9 @@ use super::{
 };
 use crate::{
     consumer::{
-        context::ERROR_PAUSE,
+        context::{Context, ERROR_PAUSE},
         dispatch::{Demand, EventSize, Offer, Source, Stock},
-        pacer::Pacer,
+        pacer::{Pacer, SHORTEST_SHARED_POLL, leaders_poll},
     },
     model::{MAX_BATCH_SIZE, Position},
     store::{Result, StoredEvent, Subscription, WithData},
@@ -42,6 +42,7 @@ pub(super) struct Discovery {
     pacer: Pacer,
     event_size: EventSize,
     last_page_was_full: bool,
+    last_page: Instant,
     next_page: Next,
     document: watch::Receiver<Arc<Subscription>>,
     look_ahead: LookAhead,
@@ -56,6 +57,8 @@ enum Next {
     At(Instant),
     /// Or as soon as this source may claim.
     OfferOr(Source, Instant),
+    /// All events have been read, and a shared poll says when there are more.
+    WhenNew,
 }
 
 pub(super) async fn run(term: Arc<Term>) {
@@ -93,6 +96,7 @@ impl Discovery {
             pacer: Pacer::new(),
             event_size: EventSize::default(),
             last_page_was_full: false,
+            last_page: now,
             next_page: Next::At(now),
             document: term.context.document.clone(),
             handover,
@@ -104,6 +108,8 @@ impl Discovery {
 
     async fn step(&mut self, page_is_due: bool) -> Result<()> {
         if self.store_pending().await? && page_is_due {
+            // After a failure the page is read again, whatever a shared poll says.
+            (self.last_page, self.next_page) = (Instant::now(), Next::At(Instant::now()));
             self.next_page = self.page().await?;
         }
         if !self.store_pending().await? {
@@ -127,25 +133,36 @@ impl Discovery {
     /// True if it is time for a page, false if only for a sweep.
     async fn wait(&mut self) -> bool {
         let (term, next_page) = (self.term.clone(), self.next_page);
-        let (Next::At(poll) | Next::OfferOr(_, poll)) = next_page;
-        let sweep = self.unsettled.next_sweep();
-        let offer = async {
-            let Next::OfferOr(source, _) = next_page else { return None };
-            Some(term.dispatch.next_offer(source).await)
+        let Context { store, key, .. } = &*term.context;
+        let (cursor, pacer) = (self.unsettled.cursor(), &self.pacer);
+        let poll = async {
+            match next_page {
+                Next::At(time) => until(time).await,
+                Next::OfferOr(source, time) => tokio::select! {
+                    biased;
+                    () = until(time) => {}
+                    _ = term.dispatch.next_offer(source) => {}
+                },
+                Next::WhenNew => {
+                    store.until_events(&key.topic, cursor, || poll_interval(&term, pacer)).await;
+                }
+            }
         };
-        let page = async {
-            tokio::select! {
-                biased;
-                () = until(poll) => {}
-                () = term.new_events.notified() => {}
-                Ok(()) = self.document.changed() => {}
-                Some(_) = offer => {}
+        let sweep = async {
+            match self.unsettled.next_sweep() {
+                Some(time) => until(time).await,
+                None => std::future::pending().await,
             }
         };
         tokio::select! {
             biased;
-            () = page => true,
-            () = until(sweep.unwrap_or(poll)) => false,
+            () = poll => true,
+            () = term.listener.new_events.notified() => true,
+            Ok(()) = self.document.changed() => true,
+            () = sweep => {
+                // The shared poll begins anew after each sweep, so frequent sweeps would starve it.
+                matches!(next_page, Next::WhenNew) && self.last_page.elapsed() >= poll_interval(&term, pacer)
+            }
         }
     }
 
@@ -190,7 +207,7 @@ impl Discovery {
                 return Ok(Next::At(self.rest_until));
             }
             true => match self.safe_end().await? {
-                None => return Ok(Next::At(self.next_poll())),
+                None => return Ok(self.after_last_event()),
                 end => end,
             },
             false => None,
@@ -241,18 +258,23 @@ impl Discovery {
             self.pacer.found(count);
             self.term.events_read.fetch_add(count, Relaxed);
         }
-        Ok(Next::At(match more {
-            true => read,
-            false if self.term.is_streaming.load(Relaxed) && !ordered => {
-                read + context.tuning().poll_interval
-            }
-            false => self.next_poll(),
-        }))
+        Ok(match more {
+            true => Next::At(read),
+            // That page ended where the sweep did, which may be before the last event.
+            false if ordered => Next::At(self.next_poll()),
+            false => self.after_last_event(),
+        })
+    }
+
+    fn after_last_event(&self) -> Next {
+        match poll_interval(&self.term, &self.pacer) {
+            wait if wait < SHORTEST_SHARED_POLL => Next::At(Instant::now() + wait),
+            _ => Next::WhenNew,
+        }
     }
 
     fn next_poll(&self) -> Instant {
-        let longest = self.term.context.tuning().poll_interval;
-        Instant::now() + self.pacer.wait(longest).max(SHORTEST_POLL.min(longest))
+        Instant::now() + paced_interval(&self.term, &self.pacer)
     }
 
     async fn without_delivery(&self, mut events: Vec<StoredEvent>) -> Result<Vec<StoredEvent>> {
@@ -261,6 +283,19 @@ impl Discovery {
         let missing = context.store.without_delivery(&context.key, &positions).await?;
         events.retain(|event| missing.contains(&event.position.event_id));
         Ok(events)
+    }
+}
+
+fn paced_interval(term: &Term, pacer: &Pacer) -> Duration {
+    let longest = term.context.tuning().poll_interval;
+    pacer.wait(longest).max(SHORTEST_POLL.min(longest))
+}
+
+/// The wait for the next poll, once all events have been read.
+fn poll_interval(term: &Term, pacer: &Pacer) -> Duration {
+    match term.listener.is_served() {
+        true => leaders_poll(term.context.tuning().poll_interval),
+        false => paced_interval(term, pacer),
     }
 }
 

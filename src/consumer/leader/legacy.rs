@@ -1,5 +1,5 @@
 //! Discovers events with no `sequence`, and cleans up after them. Where a topic has none, this is
-//! one index probe at each cleanup.
+//! one shared poll at each cleanup.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -44,7 +44,14 @@ pub(super) async fn run(term: Arc<Term>, cursor: LegacyPosition) {
         if step.is_ok() {
             term.legacy_queued.cancel();
         }
+        let has_none = step.is_ok() && legacy.indexed.is_none();
         wait = term.or_pause("discovering events with no sequence", step);
+        if has_none {
+            let context @ Context { store, key, .. } = &*term.context;
+            term.wait(store.until_legacy_events(&key.topic, context.tuning().cleanup_interval))
+                .await;
+            (wait, legacy.next_chores) = (Duration::ZERO, Instant::now());
+        }
     }
 }
 

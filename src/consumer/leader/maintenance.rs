@@ -2,13 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Term;
 use crate::{
     consumer::{Tuning, context::Context, policy::outcome_of_lost_lock},
     model::{Outcome, Position},
-    store::{Completion, EXPIRY_CHECK_INTERVAL, IndexSet, Result},
+    store::{Completion, Deliveries, EXPIRY_CHECK_INTERVAL, IndexSet, Result},
 };
 
 const REAP_BATCH: usize = 256;
@@ -19,18 +19,29 @@ const LONGEST_REAP_WAIT: Duration = Duration::from_secs(10);
 const EXPIRY_POLL: Duration = Duration::from_secs(10);
 
 pub(super) async fn reap(term: Arc<Term>) {
-    let mut wait = Duration::ZERO;
-    while term.wait(sleep(wait)).await {
-        wait = term.or_pause("reaping", reap_once(&term).await);
+    let context @ Context { store, key, .. } = &*term.context;
+    let longest_wait = context.tuning().lock_timeout.min(LONGEST_REAP_WAIT);
+    let mut wait = Some(Duration::ZERO);
+    loop {
+        let is_time = async {
+            match wait {
+                Some(wait) => sleep(wait.min(longest_wait)).await,
+                None => store.until_deliveries(key, Deliveries::Locked, || longest_wait).await,
+            }
+        };
+        if !term.wait(is_time).await {
+            return;
+        }
+        wait = reap_once(&term).await.transpose().map(|step| term.or_pause("reaping", step));
     }
 }
 
-/// Ends expired locks, and returns the time until the next could expire.
-async fn reap_once(term: &Term) -> Result<Duration> {
+/// Ends expired locks. Returns the time until the next expires, if any is left.
+async fn reap_once(term: &Term) -> Result<Option<Duration>> {
     let context @ Context { store, key, .. } = &*term.context;
     let locked = store.find_earliest_locks(key, REAP_BATCH).await?;
     let now = store.now();
-    let mut wait = context.tuning().lock_timeout.min(LONGEST_REAP_WAIT);
+    let mut next_expiry = None;
     let mut lost = Vec::new();
     for delivery in &locked {
         match &delivery.lock {
@@ -40,7 +51,7 @@ async fn reap_once(term: &Term) -> Result<Duration> {
                 let completion = Completion::new(delivery.id().clone(), token.clone(), outcome);
                 lost.push(Completion { reaping: true, ..completion });
             }
-            Some((_, until)) => wait = wait.min(until.saturating_duration_since(now)),
+            Some((_, until)) => next_expiry = next_expiry.or(Some(*until)),
             None => {}
         }
     }
@@ -51,7 +62,8 @@ async fn reap_once(term: &Term) -> Result<Duration> {
         context.stats.dead_letters.inc_by(dead as u64);
         term.dispatch.announce(&lost);
     }
-    Ok(if lost.len() == REAP_BATCH { Duration::ZERO } else { wait })
+    let next_expiry = if lost.len() == REAP_BATCH { Some(now) } else { next_expiry };
+    Ok(next_expiry.map(|time| time.saturating_duration_since(now)))
 }
 
 /// A query fails if the index that it names is gone, as it is after its collection was dropped.
@@ -71,8 +83,15 @@ pub(super) async fn repair_indexes(term: Arc<Term>) {
 }
 
 pub(super) async fn clean(term: Arc<Term>) {
-    let context = &term.context;
-    while term.wait(sleep(context.tuning().cleanup_interval)).await {
+    let context @ Context { store, key, .. } = &*term.context;
+    let until = |kind| store.until_deliveries(key, kind, || context.tuning().cleanup_interval);
+    let has_work = async || {
+        tokio::select! {
+            () = until(Deliveries::Successes) => {}
+            () = until(Deliveries::WithHeldExpiry) => {}
+        }
+    };
+    while term.wait(has_work()).await {
         if let Err(error) = clean_once(&term).await {
             context.log_failure("cleanup", &error);
         }
@@ -104,27 +123,39 @@ pub(super) fn expiry_check_interval(tuning: &Tuning) -> Duration {
     tuning.cleanup_interval.min(EXPIRY_CHECK_INTERVAL)
 }
 
-/// Puts events that expire while owed on record, and copies those of dead letters before they expire.
-pub(super) async fn guard_against_expiry(term: Arc<Term>) {
+/// Puts events that expire while they are owed on record.
+pub(super) async fn check_expiry(term: Arc<Term>) {
     let (context, interval) = (&term.context, expiry_check_interval(term.context.tuning()));
-    let mut last_run = Instant::now();
     while term.wait(sleep(interval.min(EXPIRY_POLL))).await {
         let subscription = context.subscription();
-        // With nothing discovered lately, a round at every poll would only cost queries.
-        let quiet = subscription.settled == subscription.cursor;
-        if quiet
-            && last_run.elapsed() < interval
-            && !subscription.needs_expiry_check(context.store.now(), interval, None)
+        // New events may have a shorter retention, which makes a check due sooner.
+        let has_new_events = subscription.settled != subscription.cursor;
+        if (has_new_events || subscription.needs_expiry_check(context.store.now(), interval, None))
+            && let Err(error) = context.store.check_expiry(&subscription, interval).await
         {
-            continue;
-        }
-        last_run = Instant::now();
-        if let Err(error) = context.store.check_expiry(&subscription, interval).await {
             context.log_failure("checking for expired events", &error);
         }
-        // Many dead letters must not delay the next check.
-        let has_time = || !term.ended.is_cancelled() && last_run.elapsed() < interval / 2;
-        while copy_events(context).await && has_time() {}
+    }
+}
+
+/// On a quiet topic this comes before each check is due, and takes its place.
+pub(super) async fn renew_expiry_check(term: Arc<Term>) {
+    let context @ Context { store, key, .. } = &*term.context;
+    let renew = async || {
+        let interval = expiry_check_interval(context.tuning()) * 2 / 3;
+        if let Err(error) = store.renew_expiry_check_within(key, interval).await {
+            context.log_failure("checking for expired events", &error);
+        }
+    };
+    while term.wait(renew()).await {}
+}
+
+/// Copies the events of dead letters before they expire.
+pub(super) async fn copy_events_of_dead_letters(term: Arc<Term>) {
+    let context @ Context { store, key, .. } = &*term.context;
+    let interval = expiry_check_interval(context.tuning()).min(EXPIRY_POLL);
+    while term.wait(store.until_deliveries(key, Deliveries::Uncopied, || interval)).await {
+        while copy_events(context).await && !term.ended.is_cancelled() {}
     }
     // It may be long until another leader starts.
     copy_events(context).await;

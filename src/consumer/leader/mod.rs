@@ -27,7 +27,6 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::Notify,
     task::JoinSet,
     time::{Instant, timeout},
 };
@@ -40,7 +39,7 @@ use super::{
 };
 use crate::{
     model::{LockToken, Position},
-    store::{CALL_DEADLINE, LEASE_DURATION, Result, Subscription},
+    store::{CALL_DEADLINE, LEASE_DURATION, Result, Subscription, TopicListener},
 };
 
 /// A leader gives up when discovery, ordering or a checkpoint has not finished a step for this long. It leaves time
@@ -82,11 +81,9 @@ pub(super) struct Term {
     ordering_step: Step,
     checkpoint_step: Step,
     /// Wakes discovery before its next poll.
-    new_events: Notify,
+    listener: Arc<TopicListener>,
     /// Counted by discovery.
     events_read: AtomicUsize,
-    /// Set by the task that watches the change stream, while one is open.
-    is_streaming: AtomicBool,
     /// Set by discovery.
     look_ahead_is_full: AtomicBool,
     /// Set by the sequencer.
@@ -186,9 +183,8 @@ impl Leadership {
             discovery_step: Step::default(),
             ordering_step: Step::default(),
             checkpoint_step: Step::default(),
-            new_events: Notify::new(),
+            listener: Arc::default(),
             events_read: 0.into(),
-            is_streaming: false.into(),
             look_ahead_is_full: false.into(),
             all_heads_are_failing: false.into(),
         });
@@ -200,7 +196,9 @@ impl Leadership {
         tasks.spawn(maintenance::reap(term.clone()));
         tasks.spawn(maintenance::clean(term.clone()));
         tasks.spawn(maintenance::repair_indexes(term.clone()));
-        tasks.spawn(maintenance::guard_against_expiry(term.clone()));
+        tasks.spawn(maintenance::check_expiry(term.clone()));
+        tasks.spawn(maintenance::renew_expiry_check(term.clone()));
+        tasks.spawn(maintenance::copy_events_of_dead_letters(term.clone()));
         tasks.spawn(change_stream::run(term.clone()));
         let leadership = Self { term, tasks };
         leadership.renewed(asked);

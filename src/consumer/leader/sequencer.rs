@@ -12,11 +12,12 @@ use std::{
 use super::Term;
 use crate::{
     consumer::{
+        context::Context,
         dispatch::{EventSize, Source, claim_pending},
-        pacer::{Pacer, leaders_poll},
+        pacer::{Pacer, leaders_poll, pause},
     },
     model::{Among, EventId, HeadKey, LOOK_AHEAD, OpenDelivery, Ordering, Selection},
-    store::{IndexSet, Result},
+    store::{Deliveries, IndexSet, Result},
 };
 
 /// With one queue, only its front matters.
@@ -42,11 +43,26 @@ pub(super) async fn run(term: Arc<Term>) {
     let (keys, front) = (Default::default(), (0, Instant::now()));
     let mut sequencer =
         Sequencer { term: term.clone(), keys, front, waiting_heads: 0, pacer, event_size };
-    let mut wait = Duration::ZERO;
+    let mut wait = Some(Duration::ZERO);
     term.wait(term.legacy_queued.cancelled()).await;
-    while term.wait(term.dispatch.heads_changed.wait(wait)).await {
-        wait = term.or_pause("ordering", sequencer.step().await);
+    while term.wait(next_step(&term, wait)).await {
+        wait = sequencer.step().await.transpose().map(|step| term.or_pause("ordering", step));
     }
+}
+
+/// With no `wait`, it waits for an open delivery.
+async fn next_step(term: &Term, wait: Option<Duration>) {
+    let context @ Context { store, key, .. } = &*term.context;
+    let poll = async {
+        match wait {
+            Some(wait) => pause(wait).await,
+            None => {
+                let interval = || leaders_poll(context.tuning().poll_interval);
+                store.until_deliveries(key, Deliveries::Open, interval).await;
+            }
+        }
+    };
+    term.dispatch.heads_changed.wait_or(poll).await;
 }
 
 /// What to do with the open deliveries, which are given in event order.
@@ -85,7 +101,7 @@ fn plan(open: Vec<OpenDelivery>, key_of: impl Fn(&EventId) -> HeadKey) -> Plan {
 }
 
 impl Sequencer {
-    async fn step(&mut self) -> Result<Duration> {
+    async fn step(&mut self) -> Result<Option<Duration>> {
         let term = self.term.clone();
         let Some(ordering) = term.context.subscription().settings.ordering() else {
             term.all_heads_are_failing.store(false, Relaxed);
@@ -93,7 +109,7 @@ impl Sequencer {
             // off. The leader would otherwise count as stuck.
             return term
                 .ordering_step
-                .run(async { Ok(leaders_poll(term.context.tuning().poll_interval)) })
+                .run(async { Ok(Some(leaders_poll(term.context.tuning().poll_interval))) })
                 .await;
         };
         if self.keys.0.as_ref() != Some(&ordering) {
@@ -104,8 +120,8 @@ impl Sequencer {
         term.ordering_step.run(self.advance_heads(&ordering)).await
     }
 
-    /// Returns how long to wait before the next time.
-    async fn advance_heads(&mut self, ordering: &Ordering) -> Result<Duration> {
+    /// Returns how long to wait before the next time, if any delivery is open.
+    async fn advance_heads(&mut self, ordering: &Ordering) -> Result<Option<Duration>> {
         let term = self.term.clone();
         let (store, key, poll) =
             (&term.context.store, &term.context.key, term.context.tuning().poll_interval);
@@ -137,10 +153,8 @@ impl Sequencer {
         if started.len() + changes.len() > 0 {
             self.pacer.found(1);
         }
-        Ok(match plan.reach {
-            0 => leaders_poll(poll),
-            _ => self.pacer.wait(if whole { poll } else { poll.min(WHOLE_SCAN_INTERVAL) }),
-        })
+        let longest = if whole { poll } else { poll.min(WHOLE_SCAN_INTERVAL) };
+        Ok((plan.reach > 0).then(|| self.pacer.wait(longest)))
     }
 
     /// Also says whether the plan covers the whole look-ahead.

@@ -79,6 +79,7 @@ pub(super) enum Allowance {
 
 pub(super) struct Policy {
     is_canary: bool,
+    sink_is_untried: bool,
     calls: Calls,
     backoff: Backoff,
     evidence: Evidence,
@@ -95,6 +96,7 @@ impl Policy {
     pub fn new(max_concurrency: usize, is_canary: bool, seed: u64) -> Self {
         Self {
             is_canary,
+            sink_is_untried: false,
             calls: Calls::default(),
             backoff: Backoff::new(seed),
             evidence: Evidence::default(),
@@ -105,6 +107,12 @@ impl Policy {
             concurrency: ConcurrencyLimit::new(max_concurrency),
             decided: Vec::new(),
         }
+    }
+
+    /// While no call to a changed sink has succeeded, a wrong URL is likelier than a bad event. So until
+    /// this worker's first success, one failure is an outage.
+    pub fn distrust_sink(&mut self, is_untried: bool) {
+        self.sink_is_untried = is_untried;
     }
 
     pub fn allowance(&self) -> Allowance {
@@ -224,7 +232,9 @@ impl Policy {
         let attempt = &call.attempt;
         let later = self.calls.answers_after(attempt.number);
         self.calls.did_not_succeed(attempt.number, self.evidence.counts_against_sink(&call, now));
-        if call.is_rejection() && attempt.settings.ordering() == Some(Ordering::Total) {
+        let blames_sink = self.sink_is_untried && self.latest_answers().success_at.is_none();
+        let is_one_queue = attempt.settings.ordering() == Some(Ordering::Total);
+        if call.is_rejection() && is_one_queue && !blames_sink {
             // No event behind it can be tried, so nothing could show that the sink is wrong.
             self.outage = None;
             self.rejections.add(&call.failure, now);
@@ -241,6 +251,7 @@ impl Policy {
                 let cost = if known_bad { Cost::Charged(Some(Blame::Event)) } else { Cost::Outage };
                 return self.decide(call, cost);
             }
+            _ if blames_sink && !known_bad => Finding::Outage(call.failure.clone(), vec![call]),
             _ => self.evidence.failed(call, later, now),
         };
         self.act_on(finding, now);

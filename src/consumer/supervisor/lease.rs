@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Supervisor;
@@ -47,9 +47,10 @@ pub(super) async fn keep(
         may_lead_from,
         document_is_gone: false,
     };
+    let mut wait = Duration::ZERO;
     while !stopping.is_cancelled() {
         supervisor.health.round_began();
-        let wait = match keeper.round().await {
+        wait = match keeper.round(wait).await {
             Ok(()) if keeper.leadership.is_some() => RENEW_INTERVAL,
             Ok(()) => FOLLOW_INTERVAL,
             Err(error) => {
@@ -57,13 +58,13 @@ pub(super) async fn keep(
                 ERROR_PAUSE
             }
         };
-        stopping.run_until_cancelled(sleep(wait)).await;
     }
     keeper.resign().await;
 }
 
 impl LeaseKeeper<'_> {
-    async fn round(&mut self) -> Result<()> {
+    /// Renews the lease or reads the document, within the time of `wait`.
+    async fn round(&mut self, mut wait: Duration) -> Result<()> {
         let context = &self.supervisor.context;
         let (store, key) = (&context.store, &context.key);
         if let Some(fault) = self.leadership.as_mut().and_then(Leadership::fault) {
@@ -75,8 +76,11 @@ impl LeaseKeeper<'_> {
             self.may_lead_from = Instant::now() + STAND_BACK;
         }
         if let Some(held) = &self.leadership {
-            let asked = Instant::now();
-            if let Some(subscription) = store.renew_lease(key, held.token()).await? {
+            let renewal = store.renew_lease_within(key, held.token(), wait);
+            let Some(renewed) = self.stopping.run_until_cancelled(renewal).await else {
+                return Ok(());
+            };
+            if let Some((asked, subscription)) = renewed? {
                 held.renewed(asked);
                 let is_seeking = subscription.seek().is_some();
                 self.adopt(subscription);
@@ -87,8 +91,11 @@ impl LeaseKeeper<'_> {
             }
             tracing::info!(subscription = %key, "the discovery lease went to another");
             self.stop_leading().await;
+            wait = Duration::ZERO;
         }
-        let Some(seen) = store.subscription(key).await? else {
+        let read = store.subscription_within(key, wait);
+        let Some(read) = self.stopping.run_until_cancelled(read).await else { return Ok(()) };
+        let Some(seen) = read? else {
             if !std::mem::replace(&mut self.document_is_gone, true) {
                 tracing::warn!(subscription = %key, "the subscription document is gone; waiting for it");
                 self.dispatch.follow(None);

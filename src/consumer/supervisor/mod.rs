@@ -23,7 +23,7 @@ use super::{
     context::Context,
     dispatch::{Dispatch, claimer, completer, in_handler, locks},
     leader::{Leadership, Term},
-    report,
+    report, sink_check,
 };
 use crate::{
     model::{DeclaredSettings, Settings, SubscriptionKey, WorkerId},
@@ -163,6 +163,7 @@ struct Shown {
 
 impl Supervisor {
     async fn run(self: Arc<Self>, _stopped: DropGuard) {
+        let _counted = self.context.store.count_consumer();
         while !self.stopping.is_cancelled() {
             if let Err(crash) = self.run_tasks().await {
                 tracing::error!(subscription = %self.context.key, %crash, "a task has crashed; starting again");
@@ -181,6 +182,17 @@ impl Supervisor {
         dispatch.follow(Some(&self.context.subscription()));
         let (stopping, finished) = (self.stopping.child_token(), CancellationToken::new());
 
+        // These serve the calls in flight, and run until they are dropped.
+        let mut serving = JoinSet::new();
+        serving.spawn(dispatch.clone().keep_time());
+        serving.spawn(dispatch.clone().pass_on_crash());
+        serving.spawn(completer::run(dispatch.clone(), outcomes));
+        serving.spawn(locks::keep_alive(dispatch.clone()));
+        if let Some(handler) = self.handler.clone()
+            && self.context.options.is_the_operators()
+        {
+            serving.spawn(sink_check::start(self.context.clone(), handler));
+        }
         // These end by themselves after `stopping`, so that no claim or lease is left half taken.
         let mut claiming = JoinSet::new();
         claiming.spawn(claimer::run(dispatch.clone(), self.leading.subscribe(), stopping.clone()));
@@ -189,12 +201,6 @@ impl Supervisor {
         let (this, own, until) = (self.clone(), dispatch.clone(), finished.clone());
         claiming
             .spawn(async move { report::run(&this.context, &own, || this.report(), &until).await });
-        // These serve the calls in flight, and run until they are dropped.
-        let mut serving = JoinSet::new();
-        serving.spawn(dispatch.clone().keep_time());
-        serving.spawn(dispatch.clone().pass_on_crash());
-        serving.spawn(completer::run(dispatch.clone(), outcomes));
-        serving.spawn(locks::keep_alive(dispatch.clone()));
 
         let stop = async {
             stopping.cancelled().await;

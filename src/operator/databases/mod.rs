@@ -16,8 +16,8 @@ use tokio::time::{Instant, timeout};
 
 use self::indexes::IndexWork;
 use super::cached::Cached;
-use super::plan::Problem;
-use crate::store::{self, CALL_DEADLINE, Connection, Error, Store};
+use super::plan::{Load, Problem};
+use crate::store::{self, CALL_DEADLINE, Connection, Error, Overview, Store};
 
 /// Each takes a connection, and the polls of many resources need no more.
 const CALLS_IN_FLIGHT: usize = 6;
@@ -41,6 +41,8 @@ pub struct Database {
     last_answer: Mutex<Instant>,
     /// For unordered subscriptions, and for ordered ones.
     indexes: [IndexWork; 2],
+    overview: Cached<Result<Arc<Overview>, Problem>>,
+    load: Cached<Load>,
     /// No resource has been deleted since the last search for canaries that have lost theirs.
     pub searched_for_orphans: AtomicBool,
 }
@@ -61,6 +63,8 @@ impl Databases {
                 in_flight: Semaphore::new(CALLS_IN_FLIGHT),
                 last_answer: Mutex::new(Instant::now()),
                 indexes: Default::default(),
+                overview: Cached::default(),
+                load: Cached::default(),
                 searched_for_orphans: AtomicBool::new(false),
             };
             (Instant::now(), Arc::new(database))
@@ -110,7 +114,27 @@ impl Database {
         })
     }
 
-    async fn store(&self) -> Result<Store, Problem> {
+    pub async fn overview(
+        &self,
+        cluster: &str,
+        max_age: Duration,
+    ) -> Result<Arc<Overview>, Problem> {
+        let read = self.call(|store| async move { store.overview(cluster).await.map(Arc::new) });
+        self.overview.get(max_age, read).await
+    }
+
+    /// What the account may not read is left out.
+    pub async fn load(&self) -> Load {
+        let read = self.call(|store| async move {
+            Ok(Load {
+                queued_operations: store.queued_operations().await.ok(),
+                replication_lag_seconds: store.replication_lag_seconds().await.ok(),
+            })
+        });
+        self.load.get(Duration::from_millis(500), async { read.await.unwrap_or_default() }).await
+    }
+
+    pub async fn store(&self) -> Result<Store, Problem> {
         if let Some(store) = self.store.get() {
             return Ok(store.clone());
         }

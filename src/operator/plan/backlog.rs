@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 
-use super::{Backlog, Observation, Problem, Report};
+use super::{Backlog, Observation, Problem, Report, passed};
 use crate::model::{ExpiredEvents, is_near_expiry};
 
 /// The most urgent thing that is wrong with the backlog.
@@ -14,17 +14,22 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         seen.workers.pods.iter().any(|pod| pod.name == report.pod && !pod.canary)
     };
     let live = || reports.iter().filter(is_live);
+    let replicas = match &spec.workers.pool {
+        Some(pool) => format!("the replicas of the pool {pool}"),
+        None => "spec.workers.replicas".into(),
+    };
     let step = if spec.paused {
-        "Unset spec.paused"
+        "Unset spec.paused".into()
     } else if spec.sink.is_none() {
-        "Check the Node services that consume in this group"
-    } else if spec.workers.replicas == 0 {
-        "Raise spec.workers.replicas"
+        "Check the Node services that consume in this group".into()
+    } else if seen.replicas() == 0 {
+        format!("Raise {replicas}")
     } else if live().any(|report| report.throttled) {
         "The workers are throttled, because the sink says it is busy or times out. \
          Give the sink more capacity; more workers will not help"
+            .into()
     } else {
-        "Check the sink, or raise spec.workers.replicas or spec.maxConcurrency"
+        format!("Check the sink, or raise {replicas} or spec.maxConcurrency")
     };
 
     if let Some(problem) = backlog.restore_problem {
@@ -63,7 +68,7 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         return Some(Problem::waiting("KeyBlocked", message));
     }
     let limits = &spec.backlog_threshold;
-    if oldest.is_some_and(|oldest| seen.passed(oldest, limits.max_age_seconds)) {
+    if oldest.is_some_and(|oldest| passed(oldest, seen.now, limits.max_age_seconds)) {
         let message = format!(
             "The oldest undelivered event is more than {} s old. {step}",
             limits.max_age_seconds

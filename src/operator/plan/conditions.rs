@@ -2,38 +2,54 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use super::{
-    Database, Document, Indexes, Observation, Ownership, Problem, Versions, backlog, rollout,
-};
-use crate::crd::{Phase, Status};
+use super::rollout::Situation;
+use super::{Database, Document, Indexes, Observation, Ownership, Problem, Versions, backlog};
+use crate::crd::{Phase, PulseResource, RolloutStatus, Status, is_trouble};
 use crate::model::truncate;
 
 /// Kubernetes allows a condition's message 32,768 bytes, and a character may take three.
 const LONGEST_MESSAGE: usize = 10_000;
 
 /// The message of good news, or the problem.
-type Finding = Result<(&'static str, String), Problem>;
+pub type Finding = Result<(&'static str, String), Problem>;
 
-/// Completes `status`. `blocker` is what kept the rollout from taking a step, if anything did.
-pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Status) {
+/// What a subscription or a pool has found, beyond its workers and its rollout.
+pub struct Own {
+    pub generation: Option<i64>,
+    /// It keeps the resource from being ready.
+    pub blocker: Option<Problem>,
+    pub ready_message: &'static str,
+    /// Its pool is replacing its pods for an upgrade of the operator.
+    pub is_upgraded_by_pool: bool,
+    /// The conditions that are listed before and after `WorkersAvailable`, each with its finding if that
+    /// is known.
+    pub before_workers: Vec<(&'static str, Option<Finding>)>,
+    pub after_workers: Vec<(&'static str, Option<Finding>)>,
+    /// The reason and the message of those that are not known.
+    pub unknown: (&'static str, String),
+}
+
+/// Completes a subscription's `status`. `blocker` is what kept the rollout from taking a step, if anything did.
+pub fn describe(
+    seen: &Observation,
+    situation: &Situation,
+    blocker: Option<Problem>,
+    status: &mut Status,
+) {
     let owned = seen.database.as_ref().ok().and_then(|database| {
         let document =
             database.document.as_ref().filter(|document| document.ownership == Ownership::Ours)?;
         Some((database, document))
     });
     let counted = owned.and_then(|(database, _)| database.backlog.as_ref().ok());
-    let stable = seen.workers.stable.clone().unwrap_or_default();
-    status.observed_generation = seen.resource.metadata.generation.unwrap_or_default();
-    status.replicas = stable.replicas;
-    status.ready_replicas = stable.ready;
-    status.selector = Some(seen.workers.selector.clone());
     status.backlog = counted.map(|backlog| backlog.counts.clone());
     status.node_consumer_active =
         counted.and_then(|backlog| backlog.node_consumer_active.then_some(true));
+    status.node_last_seen =
+        status.node_last_seen.take().max(counted.and_then(|it| it.node_last_seen).map(Time));
 
     let indexes = owned.map(|(database, _)| indexes_ready(database));
     let config = owned.map(|(_, document)| config_synced(seen, document));
-    let workers = workers_available(seen, status);
     let health = owned.zip(counted).map(|((database, _), counted)| {
         let problem = backlog::problem(seen, counted, &database.reports);
         problem.map_or(Ok(("WithinThreshold", "The backlog is within its threshold".into())), Err)
@@ -43,22 +59,45 @@ pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Statu
         (Some(blocker), _) => (blocker.reason, "Not known: see the Ready condition".into()),
         (None, _) => ("NotCounted", String::new()),
     };
+    let own = Own {
+        generation: seen.resource.metadata.generation,
+        blocker: blocker.or_else(|| indexes.clone()?.err()),
+        ready_message: "The subscription is stored and its workers run",
+        is_upgraded_by_pool: seen
+            .pool
+            .and_then(|it| it.status())
+            .is_some_and(upgrade_replaces_pods),
+        before_workers: vec![("IndexesReady", indexes), ("ConfigSynced", config)],
+        after_workers: vec![("BacklogHealthy", health)],
+        unknown,
+    };
+    complete(situation, own, status);
+}
 
-    let problems = [
-        blocker,
-        indexes.clone().and_then(Result::err),
-        // An abort already says why Kubernetes refused its canary.
-        seen.workers
-            .refusal
-            .clone()
-            .filter(|_| status.rollout.as_ref().is_none_or(|it| it.phase != Phase::Aborted)),
-        rollout_problem(status),
-        workers.clone().err(),
-    ];
-    let problem = problems.into_iter().flatten().next();
-    let ready = problem
-        .clone()
-        .map_or(Ok(("Ready", "The subscription is stored and its workers run".into())), Err);
+fn upgrade_replaces_pods(status: &Status) -> bool {
+    let upgrade = status.rollout.as_ref().filter(|it| it.upgrade && !it.has_failed());
+    upgrade.is_some_and(|it| matches!(it.phase, Phase::Draining | Phase::Rolling))
+}
+
+/// Sets the counts of workers, the conditions and the reason.
+pub fn complete(seen: &Situation, own: Own, status: &mut Status) {
+    let stable = seen.workers.stable.clone().unwrap_or_default();
+    status.observed_generation = own.generation.unwrap_or_default();
+    status.replicas = stable.replicas;
+    status.ready_replicas = stable.ready;
+    status.selector = Some(seen.workers.selector.clone());
+
+    // Nobody who owns the resource has asked for an upgrade, so that must fail none of their deploys.
+    let (workers, rollout) = (workers_available(seen, status), status.rollout.as_ref());
+    let is_upgrade = rollout.is_some_and(|it| it.upgrade);
+    let is_replacing_pods = own.is_upgraded_by_pool || upgrade_replaces_pods(status);
+    // An abort already says why Kubernetes refused its canary.
+    let is_aborted = rollout.is_some_and(|it| it.phase == Phase::Aborted);
+    let problem = (own.blocker)
+        .or_else(|| seen.workers.refusal.clone().filter(|_| !is_aborted && !is_upgrade))
+        .or_else(|| rollout.filter(|_| !is_upgrade).and_then(rollout_problem))
+        .or_else(|| workers.clone().err().filter(|_| !is_replacing_pods));
+    let ready = problem.clone().map_or(Ok(("Ready", own.ready_message.into())), Err);
 
     let before = std::mem::take(&mut status.conditions);
     let mut set = |kind: &str, value: &str, (reason, message): (&str, String)| {
@@ -73,18 +112,13 @@ pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Statu
                 .map_or(Time(seen.now), |old| old.last_transition_time.clone()),
         });
     };
-    let findings = [
-        ("Ready", Some(ready)),
-        ("IndexesReady", indexes),
-        ("ConfigSynced", config),
-        ("WorkersAvailable", Some(workers)),
-        ("BacklogHealthy", health),
-    ];
+    let findings = [("Ready", Some(ready))].into_iter().chain(own.before_workers);
+    let findings = findings.chain([("WorkersAvailable", Some(workers))]).chain(own.after_workers);
     for (kind, finding) in findings {
         match finding {
             Some(Ok(news)) => set(kind, "True", news),
             Some(Err(problem)) => set(kind, "False", (problem.reason, problem.message)),
-            None => set(kind, "Unknown", unknown.clone()),
+            None => set(kind, "Unknown", own.unknown.clone()),
         }
     }
     // By kstatus's convention these two are present only while they are true.
@@ -95,6 +129,22 @@ pub fn describe(seen: &Observation, blocker: Option<Problem>, status: &mut Statu
             (problem.reason, problem.message),
         );
     }
+    (status.reason, status.message) = worst(status).unzip();
+}
+
+/// The reason and the message of the worst thing that is true.
+fn worst(status: &Status) -> Option<(String, String)> {
+    let says = |it: &Condition| (it.reason.clone(), it.message.clone());
+    let worst_first = ["Ready", "BacklogHealthy", "ConfigSynced", "MembersHealthy"];
+    let not_true = worst_first.iter().filter_map(|kind| status.condition(kind));
+    let mut not_true = not_true.filter(|it| it.status != "True");
+    // A backlog that is not counted while indexes are built is as routine as that is.
+    let is_ready = status.is("Ready");
+    let trouble = not_true.find(|it| is_trouble(&it.reason) && (it.status == "False" || is_ready));
+    let upgrade = status.rollout.as_ref().filter(|it| it.upgrade && it.has_failed());
+    let upgrade =
+        upgrade.map(|it| ("UpgradeFailed".into(), truncate(&it.message, LONGEST_MESSAGE)));
+    trouble.map(says).or(upgrade).or(status.condition("Ready").map(says))
 }
 
 fn indexes_ready(database: &Database) -> Finding {
@@ -153,8 +203,8 @@ fn config_synced(seen: &Observation, document: &Document) -> Finding {
     }
 }
 
-fn workers_available(seen: &Observation, status: &Status) -> Finding {
-    let declared = seen.resource.spec.workers.replicas;
+fn workers_available(seen: &Situation, status: &Status) -> Finding {
+    let declared = seen.replicas;
     let Some(stable) = &seen.workers.stable else {
         return Err(Problem::waiting(
             "NotStarted",
@@ -179,15 +229,13 @@ fn workers_available(seen: &Observation, status: &Status) -> Finding {
     })
 }
 
-fn rollout_problem(status: &Status) -> Option<Problem> {
-    let rollout = status.rollout.as_ref()?;
+fn rollout_problem(rollout: &RolloutStatus) -> Option<Problem> {
     let message = &rollout.message;
     match rollout.phase {
-        // A queued upgrade changes nothing that the resource declares.
         Phase::Complete | Phase::Queued => None,
         Phase::Aborted => Some(Problem::stalled("RolloutAborted", message)),
-        Phase::Rolling if rollout.reason == rollout::FAILED => {
-            Some(Problem::stalled(rollout::FAILED, message))
+        Phase::Rolling if rollout.reason == RolloutStatus::FAILED => {
+            Some(Problem::stalled(RolloutStatus::FAILED, message))
         }
         Phase::WaitingForIndexes => Some(Problem::waiting("BuildingIndexes", message)),
         Phase::Canary => Some(Problem::waiting("Canary", message)),

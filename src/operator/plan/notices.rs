@@ -1,6 +1,6 @@
 //! The Kubernetes Events that a change of status deserves. Being made from the change, none repeats.
 
-use crate::crd::{Phase, PulseSubscriptionSpec, Status};
+use crate::crd::{Phase, RolloutStatus, Status, is_trouble};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
@@ -19,18 +19,7 @@ impl Notice {
     }
 }
 
-/// The reasons of a false condition that are part of any rollout.
-const ROUTINE: [&str; 7] = [
-    "BuildingIndexes",
-    "AwaitingRollout",
-    "Canary",
-    "Draining",
-    "Rolling",
-    "Committing",
-    "WorkersUnavailable",
-];
-
-pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<Notice> {
+pub fn notices(is_paused: bool, old: &Status, new: &Status) -> Vec<Notice> {
     let mut notices = Vec::<Notice>::new();
     if let Some(rollout) = &new.rollout {
         let before = old.rollout.as_ref().filter(|before| before.revision == rollout.revision);
@@ -42,6 +31,10 @@ pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<
             }
             "AwaitingPromotion" if new_reason => {
                 notices.push(Notice::normal(&rollout.reason, &rollout.message))
+            }
+            // `Ready` does not tell of this one.
+            RolloutStatus::FAILED if new_reason && rollout.upgrade => {
+                notices.push(Notice::warning(&rollout.reason, &rollout.message));
             }
             _ if entered && rollout.phase == Phase::Aborted => {
                 notices.push(Notice::warning("RolloutAborted", &rollout.message));
@@ -88,7 +81,7 @@ pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<
             .is_some_and(|old| old.reason == reason && old.status == "False");
         let told =
             reason == "EventsExpired" || notices.iter().any(|notice| notice.reason == reason);
-        if condition.status == "False" && !known && !told && !ROUTINE.contains(&reason) {
+        if condition.status == "False" && !known && !told && is_trouble(reason) {
             notices.push(Notice::warning(reason, &condition.message));
         }
     }
@@ -96,7 +89,7 @@ pub fn notices(spec: &PulseSubscriptionSpec, old: &Status, new: &Status) -> Vec<
         .settings
         .as_ref()
         .is_some_and(|settings| settings.ordered || settings.ordering_key.is_some());
-    if (ordered || spec.paused)
+    if (ordered || is_paused)
         && new.node_consumer_active.is_some()
         && old.node_consumer_active.is_none()
     {

@@ -3,21 +3,38 @@
 use jiff::Timestamp;
 
 use crate::crd::{
-    BacklogStatus, IndexProgress, PositionStatus, PulseSubscription, StoredSettings, Tally,
+    BacklogStatus, IndexProgress, PositionStatus, PulseSubscription, PulseWorkerPool,
+    StoredSettings, Tally,
 };
 pub use crate::store::{Control, RestoreProblem};
 
 #[derive(Clone, Debug)]
 pub struct Observation<'a> {
     pub resource: &'a PulseSubscription,
+    /// The one that the spec names, if it exists.
+    pub pool: Option<&'a PulseWorkerPool>,
     /// In whole seconds, as a status keeps them.
     pub now: Timestamp,
     /// The revision that the spec asks for.
     pub target: &'a Revision,
     pub workers: Workers,
     pub database: Result<Database, Problem>,
+}
+
+/// What the pacing of an upgrade needs to know of a resource.
+pub struct Candidate<'a> {
+    pub target: &'a Revision,
+    pub has_traffic: bool,
+    pub can_proceed: bool,
+}
+
+/// How the operator's upgrade stands.
+#[derive(Clone, Debug, Default)]
+pub struct Upgrade {
     /// Whether a rollout that only upgrades the operator's image may start.
-    pub upgrade_permit: UpgradePermit,
+    pub permit: UpgradePermit,
+    /// The new image has passed a canary elsewhere.
+    pub is_proven: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +42,8 @@ pub struct Revision {
     pub id: String,
     /// Covers the spec alone, so it stays the same when only the operator has changed.
     pub spec_hash: String,
-    /// The stable pods' template, as JSON.
+    pub has_default_image: bool,
+    /// As JSON: the stable pods' template, or for a member of a pool its [`crate::crd::Membership`].
     pub template: String,
 }
 
@@ -49,8 +67,9 @@ impl Problem {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum UpgradePermit {
+    #[default]
     Granted,
     Queued,
     /// The upgrade failed on this resource.
@@ -88,6 +107,8 @@ pub struct Deployment {
 pub struct Pod {
     pub name: String,
     pub revision: String,
+    /// It is a pool's, and not of the revision that the pool declares.
+    pub pool_is_outdated: bool,
     pub canary: bool,
     pub ready: bool,
     pub terminating: bool,
@@ -164,6 +185,7 @@ pub struct Backlog {
     /// Read with the counts, so that it changes the status no more often than they do.
     pub position: PositionStatus,
     pub node_consumer_active: bool,
+    pub node_last_seen: Option<Timestamp>,
     pub restore_problem: Option<RestoreProblem>,
 }
 
@@ -171,9 +193,14 @@ pub struct Backlog {
 #[derive(Clone, Debug, Default)]
 pub struct Report {
     pub pod: String,
+    /// Set for a pool, whose pods report for each member.
+    pub member: Option<String>,
     pub canary: bool,
     pub tally: Tally,
+    pub delivered_lately: bool,
     pub sink_unavailable: bool,
+    /// Why its own tries find no connection to the sink.
+    pub unreachable: Option<String>,
     /// Under `ordered`, the sink rejects one event after another.
     pub rejecting: bool,
     /// Calls are held back, because the sink said it was busy or timed out.
@@ -186,6 +213,17 @@ pub struct Report {
 pub struct Load {
     pub queued_operations: Option<u64>,
     pub replication_lag_seconds: Option<u64>,
+}
+
+impl Load {
+    pub fn worse(self, other: Self) -> Self {
+        Self {
+            queued_operations: self.queued_operations.max(other.queued_operations),
+            replication_lag_seconds: self
+                .replication_lag_seconds
+                .max(other.replication_lag_seconds),
+        }
+    }
 }
 
 impl Workers {
@@ -222,8 +260,25 @@ impl Workers {
 }
 
 impl Observation<'_> {
-    /// Whether more than `seconds` have passed since `start`.
-    pub fn passed(&self, start: Timestamp, seconds: u32) -> bool {
-        self.now.as_second() - start.as_second() > i64::from(seconds)
+    pub fn candidate(&self) -> Candidate<'_> {
+        let mut reports = self.database.iter().flat_map(|database| &database.reports);
+        let has_traffic = reports.any(|report| report.delivered_lately);
+        Candidate { target: self.target, has_traffic, can_proceed: self.database.is_ok() }
     }
+
+    /// How many pods are to run it. One that is about to join a pool keeps its own pods until then.
+    pub fn replicas(&self) -> u32 {
+        let workers = &self.resource.spec.workers;
+        let is_in_pool = super::current_pool(self.resource.status.as_ref(), self.target).is_some();
+        match (self.pool, &self.workers.stable) {
+            (Some(pool), _) if is_in_pool => pool.spec.replicas,
+            (_, Some(own)) if workers.pool.is_some() => own.wanted,
+            _ => workers.replicas,
+        }
+    }
+}
+
+/// Whether more than `seconds` lie between the two times.
+pub fn passed(start: Timestamp, now: Timestamp, seconds: u32) -> bool {
+    now.as_second() - start.as_second() > i64::from(seconds)
 }

@@ -1,6 +1,6 @@
 //! Which annotations are still to be acted on. The status keeps the values that have been.
 
-use super::Observation;
+use super::rollout::Situation;
 use crate::crd::{Phase, Requests, Status};
 
 /// The requests that name the recorded revision and have not been acted on.
@@ -11,9 +11,8 @@ pub struct Asked {
 }
 
 impl Asked {
-    pub fn of(seen: &Observation, status: &Status) -> Self {
-        let (asked, handled) =
-            (seen.resource.requests(), status.handled.clone().unwrap_or_default());
+    pub fn of(seen: &Situation, status: &Status) -> Self {
+        let (asked, handled) = (seen.requests.clone(), status.handled.clone().unwrap_or_default());
         let revision = status.rollout.as_ref().map(|rollout| rollout.revision.as_str());
         let current = revision.filter(|revision| *revision == seen.target.id);
         let live = |asked: Option<String>, handled| {
@@ -28,8 +27,8 @@ impl Asked {
 }
 
 /// Marks the requests as acted on, now that the rollout is in `phase`.
-pub fn consume_requests(seen: &Observation, phase: Phase, status: &mut Status) {
-    let asked = seen.resource.requests();
+pub fn consume_requests(seen: &Situation, phase: Phase, status: &mut Status) {
+    let asked = seen.requests.clone();
     // A promotion may be given before the canary is ready.
     let promotion_waits = Asked::of(seen, status).promote
         && matches!(phase, Phase::WaitingForIndexes | Phase::Queued | Phase::Canary);

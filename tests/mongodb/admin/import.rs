@@ -33,7 +33,11 @@ async fn importing_and_running_the_manifests_changes_no_setting_and_no_cursor() 
         assert_eq!(db.snapshot().await, before);
         db.run_with(&["validate", "-f", "-"], yaml.as_bytes()).await.ok();
         let manifests: Vec<Value> = serde_saphyr::from_multiple(&yaml).unwrap();
-        assert_eq!(manifests.len() as u64, db.count("subscriptions", doc! {}).await);
+        let stored = db.collection("subscriptions");
+        let groups = stored.distinct("consumerGroup", doc! {}).await.unwrap().len();
+        let count = |kind| manifests.iter().filter(|it| it["kind"] == kind).count();
+        assert_eq!(count("PulseWorkerPool"), groups);
+        assert_eq!(count("PulseSubscription") as u64, db.count("subscriptions", doc! {}).await);
 
         db.run(&["migrate", "--yes"]).await.ok();
         // With nothing to discover, a cursor has no reason to move.
@@ -47,16 +51,18 @@ async fn importing_and_running_the_manifests_changes_no_setting_and_no_cursor() 
 }
 
 #[tokio::test]
-async fn a_manifest_carries_the_stored_settings_and_the_retention_that_node_uses() {
+async fn a_manifest_carries_the_settings_that_are_no_defaults_and_the_retention_that_node_uses() {
     let db = load("4.5.18").await;
     let yaml = db.run(&["import", "-t", "page.viewed", "-n", "shop", "--secret", "db"]).await.ok();
-    let manifest: Value = serde_saphyr::from_str(&yaml).unwrap();
+    let [pool, manifest]: [Value; 2] =
+        serde_saphyr::from_multiple(&yaml).unwrap().try_into().unwrap();
+    assert_eq!(pool["metadata"], json!({"name": "analytics", "namespace": "shop"}));
     assert_eq!(manifest["metadata"], json!({"name": "analytics-page-viewed", "namespace": "shop"}));
     let expected = json!({
-        "mongodb": {"secretRef": {"name": "db", "key": "uri"}, "database": db.db.name()},
-        "consumerGroup": "analytics", "topic": "page.viewed", "configVersion": 0,
-        "offsetReset": "earliest", "delivery": "at-least-once", "maxRetries": 1, "retryDelayMs": 1200,
-        "retryBackoffMultiplier": 2.0, "ordered": false, "batchSize": 3, "historyRetentionMs": 0,
+        "mongodb": {"secretRef": {"name": "db"}, "database": db.db.name()},
+        "consumerGroup": "analytics", "topic": "page.viewed", "workers": {"pool": "analytics"},
+        "offsetReset": "earliest", "maxRetries": 1, "retryDelayMs": 1200, "batchSize": 3,
+        "historyRetentionMs": 0,
     });
     assert_eq!(manifest["spec"], expected);
 }
@@ -82,8 +88,7 @@ async fn odd_names_stay_text_and_what_no_manifest_can_state_is_reported() {
     assert!(ran.err.contains("shop/mine manages it"));
     db.run_with(&["validate", "-f", "-"], ran.out.as_bytes()).await.ok();
     let manifests: Vec<Value> = serde_saphyr::from_multiple(&ran.out).unwrap();
-    let printed: Vec<_> =
-        manifests.iter().map(|it| it["spec"]["topic"].as_str().unwrap()).collect();
+    let printed: Vec<_> = manifests.iter().filter_map(|it| it["spec"]["topic"].as_str()).collect();
     assert_eq!(printed, [topics[0], topics[1], topics[4]]);
 }
 

@@ -11,7 +11,7 @@ use crate::support::{Sink, TestDb, WorkerProcess, eventually, until_equal};
 pub async fn imported(db: &TestDb, sink: &Sink) -> Vec<Value> {
     let mut manifests: Vec<Value> =
         serde_saphyr::from_multiple(&db.run(&["import"]).await.ok()).unwrap();
-    for manifest in &mut manifests {
+    for manifest in manifests.iter_mut().filter(|it| it["kind"] == "PulseSubscription") {
         manifest["spec"]["sink"] = json!({"url": sink.url(), "format": "pulse"});
     }
     manifests

@@ -19,7 +19,8 @@ async fn a_canary_gets_a_share_at_low_load_and_its_failures_cost_nothing() {
             .declare_subscription(&db.key(), &listener.clone().max_retries(0).settings)
             .await
             .unwrap();
-        let control = Control { paused: false, canary_revision: Some("new".into()) };
+        let control =
+            Control { paused: false, canary_revision: Some("new".into()), sink_is_untried: false };
         db.store.set_control(&db.key(), &control).await.unwrap();
 
         let record = tried.clone();

@@ -10,31 +10,65 @@
 
 mod phases;
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
 use super::requests::{Asked, consume_requests};
 use super::{
-    Database, DeploymentPlan, Document, Indexes, Next, Observation, Plan, Problem, Template,
-    UpgradePermit, Versions, Write,
+    DeploymentPlan, Indexes, Load, Next, Plan, Problem, Report, Revision, Template, Upgrade,
+    UpgradePermit, Workers, Write,
 };
-use crate::crd::{Phase, RolloutStatus, Strategy};
+use crate::crd::{Phase, Requests, RolloutSpec, RolloutStatus, Strategy};
 
-/// The reason of a `Rolling` phase that has stopped making progress.
-pub const FAILED: &str = "RolloutFailed";
+/// What a rollout knows from Kubernetes, of a subscription or a pool.
+pub struct Situation<'a> {
+    pub now: Timestamp,
+    pub spec: RolloutSpec,
+    pub replicas: u32,
+    pub requests: Requests,
+    pub target: &'a Revision,
+    pub workers: &'a Workers,
+    pub upgrade: &'a Upgrade,
+}
+
+/// What it knows from MongoDB.
+pub struct Readings<'a> {
+    pub indexes: &'a Indexes,
+    /// The declared version, if it is yet to be stored.
+    pub pending_version: Option<u64>,
+    pub reports: &'a [Report],
+    pub load: Load,
+    pub in_flight: bool,
+    /// Whether a canary gets deliveries.
+    pub takes_traffic: bool,
+    /// Whether a canary must be able to connect to the sink.
+    pub needs_connection: bool,
+}
+
+impl Situation<'_> {
+    /// Whether more than `seconds` have passed since `start`.
+    pub fn passed(&self, start: Timestamp, seconds: u32) -> bool {
+        super::passed(start, self.now, seconds)
+    }
+}
 
 /// Takes one step.
-pub fn advance(seen: &Observation, database: &Database, document: &Document, plan: &mut Plan) {
+pub fn advance(seen: &Situation, readings: &Readings, plan: &mut Plan) {
     let recorded = plan.status.rollout.clone();
     let asked = Asked::of(seen, &plan.status);
-    let pending = document.versions == Versions::Pending;
+    let pending = readings.pending_version.is_some();
     let state = recorded.clone().unwrap_or_else(|| fresh(seen));
-    let mut rollout = Rollout { seen, database, document, pending, asked, state };
+    let mut rollout = Rollout { seen, readings, pending, asked, state };
+    if rollout.may_commit_during_upgrade() {
+        plan.writes.push(Write::Commit);
+        (rollout.pending, plan.next) = (false, Next::Now);
+    }
 
     let same_revision =
         recorded.as_ref().is_some_and(|recorded| recorded.revision == seen.target.id);
     let work = if same_revision { rollout.step() } else { rollout.restart() };
     let mut state = rollout.state;
-    state.indexes = match &database.indexes {
+    state.indexes = match readings.indexes {
         Indexes::Building(builds) => builds.clone(),
         _ => Vec::new(),
     };
@@ -55,7 +89,7 @@ pub fn advance(seen: &Observation, database: &Database, document: &Document, pla
 }
 
 /// Keeps the stable pods going and stops the rollout's clocks, while `problem` lasts.
-pub fn hold(seen: &Observation, problem: &Problem, plan: &mut Plan) {
+pub fn hold(seen: &Situation, problem: &Problem, indexes: &Indexes, plan: &mut Plan) {
     let asked = Asked::of(seen, &plan.status);
     let Some(state) = &mut plan.status.rollout else { return };
     // The canary may be what has brought the database down, so an abort needs no database.
@@ -67,12 +101,13 @@ pub fn hold(seen: &Observation, problem: &Problem, plan: &mut Plan) {
     if let Some(canary) = state.canary.as_mut().filter(|_| state.phase == Phase::Canary) {
         canary.ready_since = None;
     }
-    let indexes_unusable =
-        seen.database.as_ref().is_ok_and(|database| database.indexes != Indexes::Usable);
     let on_stable =
         matches!(state.phase, Phase::Queued | Phase::Canary | Phase::Complete | Phase::Aborted);
-    plan.stable =
-        if on_stable && !indexes_unusable { run_stable(seen, state) } else { shrink_only(seen) };
+    plan.stable = if on_stable && *indexes == Indexes::Usable {
+        run_stable(seen, state)
+    } else {
+        shrink_only(seen)
+    };
     if state.phase != Phase::Canary || problem.stalled {
         plan.canary = DeploymentPlan::Absent;
     }
@@ -93,9 +128,8 @@ impl Work {
 
 /// Its methods return `None` when they have recorded a new phase.
 struct Rollout<'a> {
-    seen: &'a Observation<'a>,
-    database: &'a Database,
-    document: &'a Document,
+    seen: &'a Situation<'a>,
+    readings: &'a Readings<'a>,
     /// The declared version is yet to be stored.
     pending: bool,
     asked: Asked,
@@ -107,7 +141,7 @@ impl Rollout<'_> {
         if self.asked.abort && abort_on_request(self.seen, &mut self.state) {
             return None;
         }
-        let usable = self.database.indexes == Indexes::Usable;
+        let usable = *self.readings.indexes == Indexes::Usable;
         let stable =
             if usable { run_stable(self.seen, &self.state) } else { shrink_only(self.seen) };
         match self.state.phase {
@@ -141,11 +175,28 @@ impl Rollout<'_> {
         self.state.stable_revision.as_ref() != Some(&self.seen.target.id)
     }
 
+    /// The pods differ from the declared ones only because the operator has changed.
+    fn only_operator_changed(&self) -> bool {
+        self.changed() && self.state.stable_spec_hash.as_ref() == Some(&self.seen.target.spec_hash)
+    }
+
     /// The operator has changed, and the resource has not.
     fn is_upgrade(&self) -> bool {
-        self.changed()
-            && !self.pending
-            && self.state.stable_spec_hash.as_ref() == Some(&self.seen.target.spec_hash)
+        self.only_operator_changed() && !self.pending
+    }
+
+    /// The owner's new version does not wait for an upgrade. The old pods and the new ones were made from
+    /// the same spec, so it suits them all.
+    fn may_commit_during_upgrade(&self) -> bool {
+        let Situation { workers, target, spec, .. } = self.seen;
+        let deployments = workers.stable.iter().chain(&workers.canary).map(|it| &it.revision);
+        let mut revisions = deployments.chain(workers.pods.iter().map(|pod| &pod.revision));
+        self.pending
+            && self.only_operator_changed()
+            && spec.strategy != Strategy::Drain
+            && *self.readings.indexes == Indexes::Usable
+            && revisions
+                .all(|it| *it == target.id || Some(it) == self.state.stable_revision.as_ref())
     }
 
     fn is_first_install(&self) -> bool {
@@ -154,9 +205,9 @@ impl Rollout<'_> {
     }
 
     fn wants_canary(&self) -> bool {
-        let spec = &self.seen.resource.spec;
-        spec.rollout.strategy == Strategy::Canary
-            && (spec.workers.replicas > 0 || spec.rollout.canary.manual)
+        let Situation { spec, replicas, .. } = self.seen;
+        spec.strategy == Strategy::Canary
+            && (*replicas > 0 || spec.canary.manual)
             && self.state.stable_revision.is_some()
     }
 
@@ -165,16 +216,16 @@ impl Rollout<'_> {
         let pods_differ = self.changed() || !self.seen.workers.all_on(&self.seen.target.id);
         if !pods_differ && !self.pending {
             Phase::Complete
-        } else if self.database.indexes != Indexes::Usable {
+        } else if *self.readings.indexes != Indexes::Usable {
             Phase::WaitingForIndexes
         } else if self.is_first_install() {
             if self.pending { Phase::Committing } else { Phase::Rolling }
         } else if self.is_upgrade()
-            && self.seen.upgrade_permit != UpgradePermit::Granted
+            && self.seen.upgrade.permit != UpgradePermit::Granted
             && !self.asked.retry
         {
             Phase::Queued
-        } else if self.seen.resource.spec.rollout.strategy == Strategy::Drain {
+        } else if self.seen.spec.strategy == Strategy::Drain {
             Phase::Draining
         } else if self.changed() && self.wants_canary() {
             Phase::Canary
@@ -210,7 +261,7 @@ impl Rollout<'_> {
         let promotion =
             promotion.map(|why| format!(". The canary was promoted: {why}")).unwrap_or_default();
         self.state.reason = phase.to_string();
-        self.state.message = match (phase, &self.seen.upgrade_permit) {
+        self.state.message = match (phase, &self.seen.upgrade.permit) {
             (Phase::WaitingForIndexes, _) => {
                 "No new worker starts until the indexes are usable".into()
             }
@@ -230,7 +281,10 @@ impl Rollout<'_> {
             }
             (Phase::Rolling, _) => format!("Moving the workers to revision {revision}{promotion}"),
             (Phase::Committing, _) => {
-                format!("Storing configVersion {}", self.seen.resource.spec.config_version)
+                format!(
+                    "Storing configVersion {}",
+                    self.readings.pending_version.unwrap_or_default()
+                )
             }
             (Phase::Complete | Phase::Aborted, _) => {
                 format!("Revision {revision} is rolled out{promotion}")
@@ -244,7 +298,7 @@ impl Rollout<'_> {
     }
 }
 
-fn fresh(seen: &Observation) -> RolloutStatus {
+fn fresh(seen: &Situation) -> RolloutStatus {
     RolloutStatus {
         phase: Phase::WaitingForIndexes,
         since: Time(seen.now),
@@ -262,14 +316,14 @@ fn fresh(seen: &Observation) -> RolloutStatus {
     }
 }
 
-fn enter(seen: &Observation, state: &mut RolloutStatus, phase: Phase) {
+fn enter(seen: &Situation, state: &mut RolloutStatus, phase: Phase) {
     state.phase = phase;
     state.since = Time(seen.now);
     state.progressing_since =
         matches!(phase, Phase::Canary | Phase::Draining | Phase::Rolling).then_some(Time(seen.now));
 }
 
-fn abort(seen: &Observation, state: &mut RolloutStatus, reason: &str, cause: &str) {
+fn abort(seen: &Situation, state: &mut RolloutStatus, reason: &str, cause: &str) {
     enter(seen, state, Phase::Aborted);
     state.reason = reason.into();
     state.message = format!(
@@ -278,7 +332,7 @@ fn abort(seen: &Observation, state: &mut RolloutStatus, reason: &str, cause: &st
     );
 }
 
-fn abort_on_request(seen: &Observation, state: &mut RolloutStatus) -> bool {
+fn abort_on_request(seen: &Situation, state: &mut RolloutStatus) -> bool {
     let possible = state.can_abort();
     if possible {
         abort(seen, state, "AbortRequested", "A person asked for it");
@@ -286,19 +340,16 @@ fn abort_on_request(seen: &Observation, state: &mut RolloutStatus) -> bool {
     possible
 }
 
-fn run_stable(seen: &Observation, state: &RolloutStatus) -> DeploymentPlan {
+fn run_stable(seen: &Situation, state: &RolloutStatus) -> DeploymentPlan {
     match state.stable_template {
-        Some(_) => DeploymentPlan::Run {
-            template: Template::Stable,
-            replicas: seen.resource.spec.workers.replicas,
-        },
+        Some(_) => DeploymentPlan::Run { template: Template::Stable, replicas: seen.replicas },
         None => shrink_only(seen),
     }
 }
 
 /// Starts no pod, but lets a person scale down.
-fn shrink_only(seen: &Observation) -> DeploymentPlan {
-    let declared = seen.resource.spec.workers.replicas;
+fn shrink_only(seen: &Situation) -> DeploymentPlan {
+    let declared = seen.replicas;
     let too_many = seen.workers.stable.as_ref().is_some_and(|stable| stable.wanted > declared);
     if too_many { DeploymentPlan::Shrink(declared) } else { DeploymentPlan::Untouched }
 }

@@ -2,26 +2,31 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::{FAILED, Rollout, Work};
-use crate::crd::{Phase, Strategy};
+use super::{Rollout, Situation, Work};
+use crate::crd::{Phase, RolloutStatus, Strategy};
 use crate::operator::plan::canary::{self, Verdict};
-use crate::operator::plan::{DeploymentPlan, Observation, Template};
+use crate::operator::plan::{DeploymentPlan, Template};
 
 impl Rollout<'_> {
     /// Starts the deadline's clock if it was stopped, and tells whether it has run out.
     fn overdue(&mut self) -> bool {
         let start = self.state.progressing_since.get_or_insert(Time(self.seen.now)).0;
-        self.seen.passed(start, self.seen.resource.spec.rollout.progress_deadline_seconds)
+        self.seen.passed(start, self.seen.spec.progress_deadline_seconds)
     }
 
     pub(super) fn try_canary(&mut self, stable: DeploymentPlan) -> Option<Work> {
         // Not the replicas: an autoscaler that goes to zero must not promote it.
-        if self.seen.resource.spec.rollout.strategy != Strategy::Canary {
+        if self.seen.spec.strategy != Strategy::Canary {
             return self.restart();
         }
-        let figures = canary::measure(self.seen, self.database, self.state.canary.take());
-        let verdict =
-            canary::judge(self.seen, self.database, self.document, &figures, self.asked.promote);
+        let figures = canary::measure(self.seen, self.readings, self.state.canary.take());
+        let trial = canary::Trial {
+            seen: self.seen,
+            readings: self.readings,
+            figures: &figures,
+            image_is_proven: self.state.upgrade && self.seen.upgrade.is_proven,
+        };
+        let verdict = trial.judge(self.asked.promote);
         let figures = self.state.canary.insert(figures);
         let (reason, message) = match verdict {
             Verdict::Promote(why) => {
@@ -54,10 +59,10 @@ impl Rollout<'_> {
     }
 
     pub(super) fn drain(&mut self) -> Option<Work> {
-        if self.seen.resource.spec.rollout.strategy != Strategy::Drain {
+        if self.seen.spec.strategy != Strategy::Drain {
             return self.restart();
         }
-        if self.seen.workers.all_stopped() && !self.database.in_flight {
+        if self.seen.workers.all_stopped() && !self.readings.in_flight {
             self.state.drained = true;
             return self.enter(if self.pending { Phase::Committing } else { Phase::Rolling });
         }
@@ -69,8 +74,8 @@ impl Rollout<'_> {
     }
 
     pub(super) fn roll(&mut self) -> Option<Work> {
-        let Observation { workers, target, .. } = self.seen;
-        let declared = self.seen.resource.spec.workers.replicas;
+        let Situation { workers, target, .. } = self.seen;
+        let declared = self.seen.replicas;
         let stable = workers.stable.clone().unwrap_or_default();
         let full =
             [stable.wanted, stable.updated, stable.ready].iter().all(|count| *count == declared);
@@ -98,7 +103,7 @@ impl Rollout<'_> {
                 format!("The workers of revision {} do not run. {cause}", target.id);
         }
         if failed {
-            self.state.reason = FAILED.into();
+            self.state.reason = RolloutStatus::FAILED.into();
             self.state.message += ". Mend the cause or revert the spec";
             if self.pending {
                 self.state.message += "; nothing was committed";

@@ -5,7 +5,7 @@ use crate::crd::Phase::*;
 use crate::crd::{ABORT, IndexProgress, PROMOTE, RETRY};
 use crate::operator::plan::*;
 
-fn two_workers() -> World {
+pub(super) fn two_workers() -> World {
     World::running(json!({"workers": {"replicas": 2}}))
 }
 
@@ -14,7 +14,7 @@ fn strategy(name: &str) -> Value {
 }
 
 /// With its canary ready and on trial.
-fn trying(spec: Value) -> World {
+pub(super) fn trying(spec: Value) -> World {
     let mut world = two_workers();
     world.apply(spec);
     world.run(6);
@@ -50,7 +50,11 @@ fn each_kind_of_change_takes_its_own_path() {
         assert_eq!(world.document().version, spec["configVersion"].as_u64().unwrap_or(0), "{spec}");
         assert_eq!(
             world.document().control,
-            Control { paused: spec["paused"] == true, canary_revision: None }
+            Control {
+                paused: spec["paused"] == true,
+                canary_revision: None,
+                sink_is_untried: spec["sink"].is_object()
+            }
         );
         assert!(world.notices.iter().all(|notice| !notice.warning), "{spec}: {:?}", world.notices);
     }
@@ -271,26 +275,6 @@ fn a_drain_waits_for_what_is_in_flight_and_gives_the_workers_back_at_the_deadlin
         (world.rollout().phase, world.status().ready_replicas, world.document().version),
         (Aborted, 2, 0)
     );
-}
-
-#[test]
-fn an_upgrade_waits_its_turn_but_a_change_of_spec_does_not() {
-    let mut world = two_workers();
-    world.upgrade();
-    for (turn, reason) in [
-        (UpgradePermit::Queued, "Queued"),
-        (UpgradePermit::Held("shop/orders".into()), "UpgradeHeld"),
-    ] {
-        world.upgrade_permit = turn;
-        world.run(700);
-        assert_eq!(
-            (world.rollout().reason.as_str(), world.condition("Ready").as_str()),
-            (reason, "True/Ready")
-        );
-    }
-    world.apply(release());
-    world.run(160);
-    assert_eq!(world.phases, [Queued, Canary, Rolling, Committing, Complete]);
 }
 
 #[test]

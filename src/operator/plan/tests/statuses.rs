@@ -25,6 +25,7 @@ fn a_lower_version_is_superseded_stays_ready_and_still_rolls_its_pods() {
         [world.condition("ConfigSynced"), world.condition("Ready")],
         ["False/Superseded", "True/Ready"]
     );
+    assert_eq!(world.status().reason.unwrap(), "Superseded");
     assert_eq!(
         (world.document().version, world.rollout().stable_revision),
         (1, Some(world.target.id.clone()))
@@ -122,6 +123,7 @@ fn backlog_trouble_has_its_reason_and_never_changes_ready() {
             [expected, "True/Ready"]
         );
         let status = world.status();
+        assert_eq!(status.reason.as_deref(), expected.strip_prefix("False/").or(Some("Ready")));
         world.run(5);
         assert_eq!(world.status(), status, "time alone changed the status");
     }
@@ -202,4 +204,31 @@ fn a_message_stays_within_the_limit_of_a_condition() {
     world.outage = Some(Problem::waiting("DatabaseError", "€".repeat(100_000)));
     world.run(1);
     assert!((1..=32_768).contains(&world.status().condition("Ready").unwrap().message.len()));
+}
+
+#[test]
+fn the_reason_shows_a_failing_sink_during_a_rollout_too() {
+    let mut world = World::running(json!({}));
+    world.apply(release());
+    world.run(6);
+    assert_eq!(world.status().reason.unwrap(), "Canary");
+    world.report(false, 0, 9).sink_unavailable = true;
+    world.run(1);
+    assert_eq!(world.status().reason.unwrap(), "SinkUnavailable");
+}
+
+#[test]
+fn node_is_never_reported_as_gone() {
+    let mut world = World::running(json!({}));
+    let seen = Some(world.now);
+    let active = Backlog { node_consumer_active: true, node_last_seen: seen, ..Backlog::default() };
+    for (backlog, is_active) in [(active, Some(true)), (Backlog::default(), None)] {
+        world.database.backlog = Ok(backlog);
+        world.run(1);
+        let status = world.status();
+        assert_eq!(
+            (status.node_consumer_active, status.node_last_seen),
+            (is_active, seen.map(Time))
+        );
+    }
 }

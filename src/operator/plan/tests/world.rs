@@ -1,5 +1,7 @@
 //! A model world for plans to act on. Every pass is checked against the invariants.
 
+use std::collections::HashMap;
+
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -20,13 +22,15 @@ pub struct World {
     pub workers: Workers,
     pub database: Database,
     pub outage: Option<Problem>,
-    pub upgrade_permit: UpgradePermit,
+    pub upgrade: Upgrade,
     /// Pods of these revisions crash.
     pub crashing: Vec<String>,
     /// Every phase that was recorded, and every Event.
     pub phases: Vec<Phase>,
     pub notices: Vec<Notice>,
     started_pods: u32,
+    /// By revision.
+    spec_hashes: HashMap<String, String>,
 }
 
 impl World {
@@ -51,11 +55,12 @@ impl World {
                 in_flight: false,
             },
             outage: None,
-            upgrade_permit: UpgradePermit::Granted,
+            upgrade: Upgrade::default(),
             crashing: Vec::new(),
             phases: Vec::new(),
             notices: Vec::new(),
             started_pods: 0,
+            spec_hashes: HashMap::new(),
         }
     }
 
@@ -147,14 +152,16 @@ impl World {
                     (std::cmp::Ordering::Equal, false) => Versions::Conflict("maxRetries".into()),
                 };
         }
-        let plan = plan(&Observation {
+        let seen = Observation {
             resource: &self.resource,
+            pool: None,
             now: self.now,
             target: &target,
             workers: self.workers.clone(),
             database: self.outage.clone().map_or_else(|| Ok(self.database.clone()), Err),
-            upgrade_permit: self.upgrade_permit.clone(),
-        });
+        };
+        let plan = plan(&seen, &self.upgrade);
+        self.spec_hashes.insert(target.id.clone(), target.spec_hash.clone());
         self.check(&plan, &target);
 
         for write in plan.writes.clone() {
@@ -204,7 +211,7 @@ impl World {
             let entered =
                 phase(&plan.status).filter(|new| Some(new) != phase(&self.status()).as_ref());
             self.phases.extend(entered.map(|(phase, _)| phase));
-            self.notices.extend(notices(&self.resource.spec, &self.status(), &plan.status));
+            self.notices.extend(notices(self.resource.spec.paused, &self.status(), &plan.status));
             self.resource.status = Some(plan.status.clone());
         }
         plan
@@ -234,12 +241,16 @@ impl World {
             .is_some_and(|document| document.ownership == Ownership::Ours);
 
         if plan.writes.contains(&Write::Commit) {
-            assert!(phase == Some(Phase::Committing) && ours, "a commit out of turn{context}");
+            let is_old = |revision: &String| self.spec_hashes[revision] != target.spec_hash;
+            let stable = recorded.as_ref().and_then(|it| it.stable_revision.as_ref());
+            let is_upgrade = stable.is_some_and(|it| *it != target.id && !is_old(it));
+            let is_turn = phase == Some(Phase::Committing) || is_upgrade;
+            assert!(is_turn && ours, "a commit out of turn{context}");
             assert!(
-                workers.pods.iter().all(|pod| pod.revision == target.id),
+                !workers.pods.iter().any(|pod| is_old(&pod.revision)),
                 "a commit with old pods{context}"
             );
-            let can_start_old = |it: &Deployment| it.wanted > 0 && it.revision != target.id;
+            let can_start_old = |it: &Deployment| it.wanted > 0 && is_old(&it.revision);
             assert!(
                 !workers.stable.iter().chain(&workers.canary).any(can_start_old),
                 "an early commit{context}"
@@ -334,6 +345,16 @@ impl World {
                 deployment.updated = updated + u32::from(adds);
                 deployment.replicas = live().count() as u32;
                 deployment.ready = live().filter(|pod| pod.ready).count() as u32;
+            }
+        }
+        let reports = &mut self.database.reports;
+        for pod in pods.iter().filter(|pod| pod.ready) {
+            if reports.iter().all(|report| report.pod != pod.name) {
+                reports.push(Report {
+                    pod: pod.name.clone(),
+                    canary: pod.canary,
+                    ..Report::default()
+                });
             }
         }
     }

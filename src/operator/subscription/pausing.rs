@@ -1,9 +1,9 @@
 //! `paused` is needed most when something is wrong, so it is stored even by a pass that cannot
 //! observe the subscription, and therefore plans no write.
 
-use super::databases::UNREACHABLE;
-use super::plan::Problem;
-use super::reconcile::Pass;
+use super::Pass;
+use crate::operator::databases::UNREACHABLE;
+use crate::operator::plan::Problem;
 use crate::store::Store;
 
 impl Pass<'_> {

@@ -7,11 +7,11 @@ use kube::ResourceExt;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::cluster::{ApiError, Cluster};
-use super::plan::{Next, Notice, Problem};
-use super::pods::{self, Track};
-use super::reconcile::Pass;
+use super::Pass;
 use crate::crd::{DeletionPolicy, PulseSubscription};
+use crate::operator::cluster::{ApiError, Cluster};
+use crate::operator::plan::{Next, Notice, Problem};
+use crate::operator::pods::{self, Track};
 use crate::store::Store;
 
 const FINALIZER: &str = "pulse-operator.dev/delete-subscription";
@@ -19,6 +19,8 @@ const FINALIZER: &str = "pulse-operator.dev/delete-subscription";
 const GIVE_UP_AFTER: Duration = Duration::from_secs(30);
 /// Beyond their grace period, pods are stuck on a node that is gone.
 const STUCK_POD_SECONDS: i64 = 30;
+/// A pool has to replace all its pods to let a member go.
+const POOL_ROLL_SECONDS: i64 = 600;
 
 fn has_finalizer(resource: &PulseSubscription) -> bool {
     resource.finalizers().iter().any(|finalizer| finalizer == FINALIZER)
@@ -104,15 +106,18 @@ impl Pass<'_> {
 
     /// True once they have stopped.
     async fn stop_workers(&mut self) -> Result<bool, ApiError> {
-        let workers = self.observe_workers().await?;
-        self.memory.canary.delete(&self.context.cluster).await?;
-        self.memory.stable.delete(&self.context.cluster).await?;
+        let pods = self.observe_workers(None).await?.pods;
+        let had_deployment = self.children.stable.live.is_some();
+        self.children.canary.delete(&self.context.cluster).await?;
+        self.children.stable.delete(&self.context.cluster).await?;
         let since =
             self.resource.metadata.deletion_timestamp.as_ref().map_or(0, |time| time.0.as_second());
         let pod = pods::template(self.resource, &self.context.options, "", Track::Stable);
         let grace = pod["spec"]["terminationGracePeriodSeconds"].as_i64().unwrap_or_default();
-        let stuck = Timestamp::now().as_second() - since > grace.saturating_add(STUCK_POD_SECONDS);
-        Ok(workers.stable.is_none() && (workers.pods.is_empty() || stuck))
+        let is_in_pool = self.resource.status.as_ref().is_some_and(|it| !it.pools.is_empty());
+        let margin = if is_in_pool { POOL_ROLL_SECONDS } else { STUCK_POD_SECONDS };
+        let stuck = Timestamp::now().as_second() - since > grace.saturating_add(margin);
+        Ok(!had_deployment && (pods.is_empty() || stuck))
     }
 
     async fn delete_some(&self) -> Result<Progress, Problem> {

@@ -2,16 +2,19 @@
 //!
 //! They build JSON, so that a pod field newer than this operator passes through `podTemplate`.
 
-use kube::{Resource, ResourceExt};
+mod pool;
+
+use kube::ResourceExt;
+pub use pool::{Member, members_in, pool_revision, with_members};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Options;
 use super::plan::Revision;
-use crate::crd::PulseSubscription;
+use crate::crd::{PulseResource, PulseSubscription};
 use crate::worker::{CONFIG_ENV, HEALTH_PORT, SECRETS_DIR};
 
-pub const SUBSCRIPTION: &str = "pulse-operator.dev/subscription";
+/// Every pod, Deployment and budget of the operator's has this label.
 pub const TRACK: &str = "pulse-operator.dev/track";
 pub const REVISION: &str = "pulse-operator.dev/revision";
 const NON_ROOT: u32 = 65532;
@@ -34,23 +37,35 @@ impl Track {
         }
     }
 
-    /// Neither suffix ends the other, so two resources never ask for one name.
-    pub fn object_name(self, subscription: &str) -> String {
+    pub fn object_name<R: PulseResource>(self, owner: &str) -> String {
         match self {
-            Self::Stable => format!("{subscription}-pulse"),
-            Self::Canary => format!("{subscription}-pulse-canary"),
+            Self::Stable => format!("{owner}-{}", R::SUFFIX),
+            Self::Canary => format!("{owner}-{}-canary", R::SUFFIX),
         }
     }
 }
 
-pub fn stable_selector(subscription: &str) -> String {
-    format!("{SUBSCRIPTION}={subscription},{TRACK}={}", Track::Stable.label())
+pub fn stable_selector<R: PulseResource>(owner: &str) -> String {
+    format!("{}={owner},{TRACK}={}", R::LABEL, Track::Stable.label())
 }
 
 /// The revision that the spec asks for, under this operator's options.
 pub fn revision(resource: &PulseSubscription, options: &Options) -> Revision {
-    let spec = &resource.spec;
+    if let Some(pool) = &resource.spec.workers.pool {
+        return pool::member_revision(resource, pool);
+    }
     let id = digest(template(resource, options, "", Track::Stable));
+    Revision {
+        spec_hash: digest(worker_fields(resource)),
+        has_default_image: resource.spec.workers.image.is_none(),
+        template: template(resource, options, &id, Track::Stable).to_string(),
+        id,
+    }
+}
+
+/// The fields of the spec that a worker is told when it starts.
+fn worker_fields(resource: &PulseSubscription) -> Value {
+    let spec = &resource.spec;
     let pod = (&spec.workers.image, &spec.workers.resources, &spec.workers.pod_template);
     let tuning = (
         spec.max_concurrency,
@@ -58,18 +73,7 @@ pub fn revision(resource: &PulseSubscription, options: &Options) -> Revision {
         spec.lock_timeout_ms,
         spec.history_retention_ms,
     );
-    Revision {
-        spec_hash: digest(json!([
-            spec.mongodb,
-            spec.sink,
-            pod,
-            tuning,
-            spec.change_stream,
-            spec.batch_size.is_some()
-        ])),
-        template: template(resource, options, &id, Track::Stable).to_string(),
-        id,
-    }
+    json!([spec.mongodb, spec.sink, pod, tuning, spec.change_stream, spec.batch_size.is_some()])
 }
 
 pub fn digest(mut value: Value) -> String {
@@ -77,47 +81,88 @@ pub fn digest(mut value: Value) -> String {
     hex::encode(&Sha256::digest(value.to_string())[..5])
 }
 
-fn grace_seconds(resource: &PulseSubscription) -> u64 {
-    let own_handler = resource.spec.workers.image.as_ref().map_or(0, |_| OWN_HANDLER_SECONDS);
-    resource.spec.sink.as_ref().map_or(own_handler, |sink| sink.timeout_ms.div_ceil(1000))
-        + SHUTDOWN_MARGIN_SECONDS
+fn grace_seconds(sink_timeout_ms: Option<u64>, own_image: Option<&String>) -> u64 {
+    let own_handler = own_image.map_or(0, |_| OWN_HANDLER_SECONDS);
+    sink_timeout_ms.map_or(own_handler, |ms| ms.div_ceil(1000)) + SHUTDOWN_MARGIN_SECONDS
 }
 
+/// What a user has declared about the pods.
+#[derive(Clone, Copy)]
+struct Shape<'a> {
+    image: Option<&'a String>,
+    resources: Option<&'a Value>,
+    overlay: Option<&'a Value>,
+}
+
+/// What the pods run.
+struct Workload<'a> {
+    config: Value,
+    secrets: Vec<&'a str>,
+    grace_seconds: u64,
+    /// The request, if the user has declared no resources.
+    memory: &'a str,
+}
+
+/// The pods of a subscription that has no pool.
 pub fn template(
     resource: &PulseSubscription,
     options: &Options,
     revision: &str,
     track: Track,
 ) -> Value {
-    let spec = &resource.spec;
+    let (spec, workers) = (&resource.spec, &resource.spec.workers);
+    let shape = Shape {
+        image: workers.image.as_ref(),
+        resources: workers.resources.as_ref(),
+        overlay: workers.pod_template.as_ref(),
+    };
     let config = spec.worker_config(Some(revision), track == Track::Canary);
-    let mut volumes = vec![json!({"name": "pulse-tmp", "emptyDir": {"medium": "Memory"}})];
-    let mut mounts = vec![json!({"name": "pulse-tmp", "mountPath": "/tmp"})];
-    for (index, secret) in config.secrets().into_keys().enumerate() {
-        let name = format!("pulse-secret-{index}");
-        volumes.push(json!({"name": name, "secret": {"secretName": secret}}));
-        mounts.push(
-            json!({"name": name, "mountPath": format!("{SECRETS_DIR}/{secret}"), "readOnly": true}),
-        );
-    }
-    // Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as `$`.
-    let config = json!(config).to_string().replace('$', "$$");
+    let workload = Workload {
+        config: json!(config),
+        secrets: config.secrets().into_keys().collect(),
+        grace_seconds: grace_seconds(spec.sink.as_ref().map(|it| it.timeout_ms), shape.image),
+        memory: "64Mi",
+    };
+    let mut template = build(shape, workload, options);
+    set_labels(&mut template, resource, revision, track);
+    template
+}
+
+/// Kubernetes expands `$(NAME)` in a variable's value, and reads `$$` as `$`.
+fn literal(config: &Value) -> String {
+    config.to_string().replace('$', "$$")
+}
+
+/// The volumes of these Secrets, and the worker's mounts of them.
+fn secret_volumes(secrets: &[&str]) -> (Vec<Value>, Vec<Value>) {
+    let volume = |(index, secret)| {
+        let (name, path) = (format!("pulse-secret-{index}"), format!("{SECRETS_DIR}/{secret}"));
+        let mount = json!({"name": name, "mountPath": path, "readOnly": true});
+        (json!({"name": name, "secret": {"secretName": secret}}), mount)
+    };
+    secrets.iter().enumerate().map(volume).unzip()
+}
+
+fn build(shape: Shape, workload: Workload, options: &Options) -> Value {
+    let (mut volumes, mut mounts) = secret_volumes(&workload.secrets);
+    volumes.insert(0, json!({"name": "pulse-tmp", "emptyDir": {"medium": "Memory"}}));
+    mounts.insert(0, json!({"name": "pulse-tmp", "mountPath": "/tmp"}));
     let probe = |path, period, failures| {
         let get = json!({"path": path, "port": "metrics"});
         json!({"httpGet": get, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures})
     };
-    let requests = json!({"requests": {"cpu": "10m", "memory": "64Mi"}});
+    let requests = json!({"requests": {"cpu": "10m", "memory": workload.memory}});
     let mut worker = json!({
         "name": "worker",
-        "image": spec.workers.image.as_ref().unwrap_or(&options.worker_image),
+        "image": shape.image.unwrap_or(&options.worker_image),
         "env": [
-            {"name": CONFIG_ENV, "value": config},
+            {"name": CONFIG_ENV, "value": literal(&workload.config)},
             {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         ],
         "ports": [{"name": "metrics", "containerPort": HEALTH_PORT}],
         "readinessProbe": probe("/readyz", 2, 3),
         "livenessProbe": probe("/healthz", 10, 6),
-        "resources": spec.workers.resources.as_ref().unwrap_or(&requests),
+        "resources": shape.resources.unwrap_or(&requests),
         "volumeMounts": mounts,
         "securityContext": {
             "runAsNonRoot": true,
@@ -128,7 +173,7 @@ pub fn template(
             "capabilities": {"drop": ["ALL"]},
         },
     });
-    if let (None, Some(policy)) = (&spec.workers.image, &options.worker_image_pull_policy) {
+    if let (None, Some(policy)) = (shape.image, &options.worker_image_pull_policy) {
         worker["imagePullPolicy"] = json!(policy);
     }
     let mut template = json!({
@@ -138,18 +183,21 @@ pub fn template(
             "volumes": volumes,
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "terminationGracePeriodSeconds": grace_seconds(resource),
+            "terminationGracePeriodSeconds": workload.grace_seconds,
             "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         },
     });
-    if let Some(overlay) = &spec.workers.pod_template {
+    if let Some(overlay) = shape.overlay {
         merge(&mut template, overlay);
     }
-    // Last, so that no overlay can take a pod out of its selector.
-    let mut labels = labels(resource, track);
-    labels[REVISION] = json!(revision);
-    merge(&mut template, &json!({"metadata": {"labels": labels}}));
     template
+}
+
+/// This comes last, so that no overlay can take a pod out of its selector.
+fn set_labels(template: &mut Value, owner: &impl PulseResource, revision: &str, track: Track) {
+    let mut labels = labels(owner, track);
+    labels[REVISION] = json!(revision);
+    merge(template, &json!({"metadata": {"labels": labels}}));
 }
 
 /// Objects merge by key and lists by their items' `name`, null removes a field, and the rest replaces.
@@ -178,29 +226,29 @@ fn merge(base: &mut Value, overlay: &Value) {
     }
 }
 
-fn labels(resource: &PulseSubscription, track: Track) -> Value {
+fn labels<R: PulseResource>(resource: &R, track: Track) -> Value {
     json!({
         "app.kubernetes.io/name": "pulse-worker",
         "app.kubernetes.io/managed-by": "pulse-operator",
-        SUBSCRIPTION: resource.name_any(),
+        R::LABEL: resource.name_any(),
         TRACK: track.label(),
     })
 }
 
-fn child(
-    resource: &PulseSubscription,
+fn child<R: PulseResource>(
+    resource: &R,
     track: Track,
     api_version: &str,
     kind: &str,
     mut spec: Value,
 ) -> Value {
     spec["selector"] =
-        json!({"matchLabels": {SUBSCRIPTION: resource.name_any(), TRACK: track.label()}});
+        json!({"matchLabels": {R::LABEL: resource.name_any(), TRACK: track.label()}});
     json!({
         "apiVersion": api_version,
         "kind": kind,
         "metadata": {
-            "name": track.object_name(&resource.name_any()),
+            "name": track.object_name::<R>(&resource.name_any()),
             "labels": labels(resource, track),
             "ownerReferences": Vec::from_iter(resource.controller_owner_ref(&())),
         },
@@ -209,7 +257,7 @@ fn child(
 }
 
 pub fn deployment(
-    resource: &PulseSubscription,
+    resource: &impl PulseResource,
     track: Track,
     template: Value,
     replicas: u32,
@@ -226,7 +274,7 @@ pub fn deployment(
 }
 
 /// One pod at a time, which never blocks the drain of a node, even with a single replica.
-pub fn disruption_budget(resource: &PulseSubscription) -> Value {
+pub fn disruption_budget(resource: &impl PulseResource) -> Value {
     let spec = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
     child(resource, Track::Stable, "policy/v1", "PodDisruptionBudget", spec)
 }
@@ -283,6 +331,14 @@ mod tests {
         assert_ne!(revision(&plain, &options()).id, revision(&plain, &upgraded).id);
         assert_eq!(revision(&plain, &options()).spec_hash, revision(&plain, &upgraded).spec_hash);
         assert_eq!(revision(&pinned, &options()), revision(&pinned, &upgraded));
+    }
+
+    /// Otherwise an upgrade of the operator would replace pods whose image is pinned, and would take
+    /// every other rollout for its owner's.
+    #[test]
+    fn a_revision_is_what_release_0_1_0_made_of_the_same_spec() {
+        let revision = revision(&resource(json!({"workers": {"image": "mine:1"}})), &options());
+        assert_eq!([revision.id, revision.spec_hash], ["1c7a3dfb82", "36697b7510"]);
     }
 
     #[test]

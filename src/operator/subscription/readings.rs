@@ -1,13 +1,16 @@
 //! Turns what the store reads into the plain data that the planner takes.
 
+use std::time::Duration;
+
+use bson::DateTime;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::plan;
 use crate::crd::{BacklogStatus, ExpiredStatus, PositionStatus, Tally};
 use crate::model::ExpiredEvents;
+use crate::operator::plan;
 use crate::store::{
-    self, BACKLOG_COUNT_LIMIT, EXPIRY_CHECK_INTERVAL, Store, Subscription, WorkerReport,
+    self, BACKLOG_COUNT_LIMIT, EXPIRY_CHECK_INTERVAL, Quiet, Store, Subscription, WorkerReport,
 };
 
 /// Where to resume if the document is lost. From the settled mark no late event is missed, and the
@@ -38,9 +41,25 @@ async fn guard_against_expiry(store: &Store, stored: &Subscription) -> Option<Ex
 
 pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Backlog> {
     let backlog = store.backlog(&stored, BACKLOG_COUNT_LIMIT).await?;
-    let seconds =
-        |time: bson::DateTime| Timestamp::from_second(time.timestamp_millis().max(0) / 1000).ok();
     let expired = guard_against_expiry(&store, &stored).await;
+    describe(&store, &stored, (backlog, store.node_last_seen(&stored).await?), expired).await
+}
+
+pub async fn count_quiet(store: Store, quiet: Quiet) -> store::Result<plan::Backlog> {
+    let counted = store.backlog_of_quiet(&quiet, BACKLOG_COUNT_LIMIT).await?;
+    describe(&store, &quiet.subscription, counted, quiet.subscription.expired_events()).await
+}
+
+async fn describe(
+    store: &Store,
+    stored: &Subscription,
+    (backlog, node_last_seen): (store::Backlog, Option<DateTime>),
+    expired: Option<ExpiredEvents>,
+) -> store::Result<plan::Backlog> {
+    let seconds =
+        |time: DateTime| Timestamp::from_second(time.timestamp_millis().max(0) / 1000).ok();
+    let minutes =
+        |time: DateTime| Timestamp::from_second(time.timestamp_millis() / 60_000 * 60).ok();
     let expired = expired.filter(|it| it.is_recent(store.now())).map(|expired| ExpiredStatus {
         events: expired.events,
         maybe_more: expired.maybe_more,
@@ -61,27 +80,34 @@ pub async fn count(store: Store, stored: Subscription) -> store::Result<plan::Ba
             expired,
         },
         oldest_expires: backlog.oldest_event_expiry.and_then(seconds),
-        position: position(&stored),
-        restore_problem: store.restore_problem(&stored).await?,
-        node_consumer_active: store.node_consumer_active(&stored).await?,
+        position: position(stored),
+        restore_problem: store.restore_problem(stored).await?,
+        node_consumer_active: store.is_lately(node_last_seen),
+        node_last_seen: node_last_seen.and_then(minutes),
     })
 }
 
-pub fn report(report: WorkerReport) -> plan::Report {
+pub fn report(report: &WorkerReport, now: DateTime) -> plan::Report {
     const MAX_ERROR_CHARACTERS: usize = 300;
-    let (sink_unavailable, rejecting) = (report.outage.is_some(), report.rejecting.is_some());
-    let error = report.outage.or(report.rejecting).map(|it| it.cause).or(report.last_error);
+    const LATELY: Duration = Duration::from_secs(60);
+    let shortened = |error: &String| error.chars().take(MAX_ERROR_CHARACTERS).collect();
+    let trouble = report.sink_trouble(now);
+    let error = trouble.or(report.rejecting.as_ref()).map(|it| &it.cause);
+    let last_success = report.latest_answers.success_at;
     plan::Report {
-        pod: report.name,
+        pod: report.name.clone(),
+        member: None,
         canary: report.canary,
         tally: Tally {
             successes: report.successes.max(0) as u64,
             failures: report.failures.max(0) as u64,
         },
-        sink_unavailable,
-        rejecting,
+        delivered_lately: last_success.is_some_and(|at| now.saturating_duration_since(at) < LATELY),
+        sink_unavailable: trouble.is_some(),
+        unreachable: report.unreachable.as_ref().map(|it| shortened(&it.cause)),
+        rejecting: report.rejecting.is_some(),
         throttled: report.throttled,
-        last_error: error.map(|error| error.chars().take(MAX_ERROR_CHARACTERS).collect()),
+        last_error: error.or(report.last_error.as_ref()).map(shortened),
         key_blocked: report.key_blocked,
     }
 }

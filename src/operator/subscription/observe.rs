@@ -7,16 +7,18 @@ use std::time::Duration;
 use kube::ResourceExt;
 use tokio::time::Instant;
 
-use super::cluster::ApiError;
-use super::databases::Database;
-use super::plan::{self, Indexes, Load, Ownership, Problem, Versions, Workers};
-use super::pods::{SUBSCRIPTION, Track, stable_selector};
-use super::readings::{count, position, report};
-use super::reconcile::{Declared, POLL, Pass};
-use crate::crd::Phase;
+use super::readings::{count, count_quiet, position, report};
+use super::{Declared, Pass};
+use crate::crd::{Phase, PulseResource, PulseWorkerPool};
 use crate::model::{Difference, VersionDecision, decide_version};
+use crate::operator::databases::{Database, UNREACHABLE};
+use crate::operator::plan::{self, Indexes, Load, Ownership, Problem, Versions};
+use crate::operator::reconcile::POLL;
 use crate::sink::HttpSink;
-use crate::store::{self, Connection, IndexSet, Owner, Store, Subscription};
+use crate::store::{self, Connection, IndexSet, Owner, Quiet, Store, Subscription};
+
+/// How old a database's overview may be. It is shared by all the subscriptions that are settled and quiet.
+const OVERVIEW_AGE: Duration = Duration::from_secs(4);
 
 /// What a plan's writes start from.
 pub struct Source {
@@ -63,21 +65,25 @@ impl Pass<'_> {
         Ok(self.context.databases.get(connection))
     }
 
-    pub async fn observe_database(
+    pub(super) async fn observe_database(
         &mut self,
         declared: &Declared,
+        pool: Option<&PulseWorkerPool>,
     ) -> Result<(Source, plan::Database), Problem> {
         if let Some(invalid) = &declared.invalid {
             return Err(Problem::stalled("InvalidSpec", invalid));
         }
         let (spec, database) = (&self.resource.spec, self.connect().await?);
-        let (key, wanted) = (spec.key(), spec.declared_settings());
-        let read = |store: Store| async move {
-            let stored = store.subscription(&key).await?;
-            let unsupported = store.check_support(&wanted.resolve(None)).err();
-            Ok((store.database_name().to_owned(), stored, unsupported))
+        let (quiet, store) = (self.find_in_overview(&database).await?, database.store().await?);
+        let stored = match &quiet {
+            Some(quiet) => Some(quiet.subscription.clone()),
+            None => {
+                let key = spec.key();
+                database.call(|store| async move { store.subscription(&key).await }).await?
+            }
         };
-        let (name, stored, unsupported) = database.call(read).await?;
+        let name = store.database_name().to_owned();
+        let unsupported = store.check_support(&spec.declared_settings().resolve(None)).err();
         self.memory.paused = stored.as_ref().is_some_and(|stored| stored.control.paused);
         let mut seen = plan::Database {
             name,
@@ -105,7 +111,15 @@ impl Pass<'_> {
                 refuse_older_format(&database, stored.clone()).await?;
             }
             if seen.indexes == Indexes::Usable {
-                self.observe_activity(&database, stored, &mut seen).await?;
+                match quiet {
+                    Some(quiet) => self.observe_quiet(&database, quiet, &mut seen).await?,
+                    None => self.observe_activity(&database, stored, &mut seen).await?,
+                }
+                let pool_phase =
+                    pool.and_then(|it| it.status()?.rollout.as_ref()).map(|it| it.phase);
+                if [self.phase(), pool_phase].contains(&Some(Phase::Canary)) {
+                    seen.load = database.load().await;
+                }
             }
             seen.document = Some(plan::Document {
                 version: stored.settings.config_version.max(0) as u64,
@@ -124,8 +138,38 @@ impl Pass<'_> {
     }
 
     fn is_settled(&self) -> bool {
-        matches!(self.phase(), Some(Phase::Complete | Phase::Aborted))
+        matches!(self.phase(), Some(Phase::Complete | Phase::Aborted | Phase::Queued))
             && self.resource.is_observed()
+    }
+
+    /// `None` if this subscription has to be read by itself.
+    async fn find_in_overview(&mut self, database: &Database) -> Result<Option<Quiet>, Problem> {
+        if !self.is_settled() {
+            self.memory.last_change = Some(Instant::now());
+        }
+        if self.memory.last_change.is_some_and(|time| time.elapsed() < OVERVIEW_AGE) {
+            return Ok(None);
+        }
+        match database.overview(&self.context.cluster_name, OVERVIEW_AGE).await {
+            Ok(overview) => Ok(overview.get(&self.resource.spec.key()).cloned()),
+            Err(problem) if problem.reason == UNREACHABLE => Err(problem),
+            // A missing index, for example, which the subscription's own reads deal with.
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn observe_quiet(
+        &mut self,
+        database: &Database,
+        quiet: Quiet,
+        seen: &mut plan::Database,
+    ) -> Result<(), Problem> {
+        let now = database.store().await?.now();
+        seen.reports = quiet.reports.iter().map(|it| report(it, now)).collect();
+        let counted = database.call(|store| count_quiet(store, quiet)).await;
+        seen.backlog = counted.map_err(|problem| problem.message);
+        self.memory.backlog = Some((Instant::now(), seen.backlog.clone()));
+        Ok(())
     }
 
     async fn ownership(&self, stored: &Subscription) -> Ownership {
@@ -150,19 +194,11 @@ impl Pass<'_> {
     ) -> Result<(), Problem> {
         let (key, phase) = (stored.key.clone(), self.phase());
         let read = |store: Store| async move {
-            let mut load = Load::default();
-            if phase == Some(Phase::Canary) {
-                load.queued_operations = store.queued_operations().await.ok();
-                load.replication_lag_seconds = store.replication_lag_seconds().await.ok();
-            }
             let in_flight = phase == Some(Phase::Draining) && store.has_live_lock(&key).await?;
-            Ok((
-                store.worker_reports(&key).await?.into_iter().map(report).collect(),
-                load,
-                in_flight,
-            ))
+            let reports = store.worker_reports(&key).await?;
+            Ok((reports.iter().map(|it| report(it, store.now())).collect(), in_flight))
         };
-        (seen.reports, seen.load, seen.in_flight) = database.call(read).await?;
+        (seen.reports, seen.in_flight) = database.call(read).await?;
 
         // A slow count must not delay a new version.
         let urgent = phase == Some(Phase::Committing)
@@ -179,29 +215,6 @@ impl Pass<'_> {
             }
         };
         Ok(())
-    }
-
-    pub async fn observe_workers(&mut self) -> Result<Workers, ApiError> {
-        let Self { context, caches, resource, .. } = *self;
-        let (cluster, name) = (&context.cluster, resource.name_any());
-        let (stable, canary) = (Track::Stable.object_name(&name), Track::Canary.object_name(&name));
-        self.memory.stable.observe(cluster, &caches.deployments, resource, &stable).await?;
-        self.memory.canary.observe(cluster, &caches.deployments, resource, &canary).await?;
-        self.memory.budget.observe(cluster, &caches.budgets, resource, &stable).await?;
-        let mut pods = caches.pods.state_filter(|pod| {
-            kube::Resource::meta(pod).namespace == resource.metadata.namespace
-                && pod.labels().get(SUBSCRIPTION) == Some(&name)
-        });
-        // In a fixed order, so that a message names the same pod on every pass.
-        pods.sort_by_key(|pod| pod.name_any());
-        Ok(Workers {
-            stable: self.memory.stable.live.as_ref().map(|deployment| deployment.summary()),
-            canary: self.memory.canary.live.as_ref().map(|deployment| deployment.summary()),
-            pods: pods.iter().filter_map(|pod| pod.summary()).collect(),
-            selector: stable_selector(&name),
-            obstacle: None,
-            refusal: None,
-        })
     }
 
     /// A pod whose Secret is missing or unusable would say so only in its Events or its log.
