@@ -796,11 +796,14 @@ spec:
                     description: When the phase began.
                     format: date-time
                     type: string
+                  specHash:
+                    description: A hash of the fields of `spec` that made `revision`.
+                    type: string
                   stableRevision:
                     description: The revision that last rolled out in full.
                     type: string
                   stableSpecHash:
-                    description: A hash of the fields of `spec` that made the stable revision.
+                    description: The same for the stable revision.
                     type: string
                   stableTemplate:
                     description: >-
@@ -1385,11 +1388,14 @@ spec:
                     description: When the phase began.
                     format: date-time
                     type: string
+                  specHash:
+                    description: A hash of the fields of `spec` that made `revision`.
+                    type: string
                   stableRevision:
                     description: The revision that last rolled out in full.
                     type: string
                   stableSpecHash:
-                    description: A hash of the fields of `spec` that made the stable revision.
+                    description: The same for the stable revision.
                     type: string
                   stableTemplate:
                     description: >-

@@ -204,7 +204,10 @@ pub struct RolloutStatus {
     /// The canary's figures.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub canary: Option<CanaryStatus>,
-    /// A hash of the fields of `spec` that made the stable revision.
+    /// A hash of the fields of `spec` that made `revision`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spec_hash: Option<String>,
+    /// The same for the stable revision.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_spec_hash: Option<String>,
     /// The stable revision's pod template, or its entry of `pools`, as JSON. The workers are put right from it.
@@ -219,6 +222,12 @@ impl RolloutStatus {
     /// It gets no further without a person.
     pub fn has_failed(&self) -> bool {
         self.phase == Phase::Aborted || self.phase == Phase::Rolling && self.reason == Self::FAILED
+    }
+
+    /// Its canary has passed, and the workers are being moved.
+    pub fn is_promoted(&self) -> bool {
+        self.phase == Phase::Rolling
+            && self.canary.as_ref().is_some_and(|it| it.promotion.is_some())
     }
 
     /// A first install has nothing to go back to, and a commit cannot be taken back. After a drain's

@@ -4,7 +4,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use jiff::Timestamp;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;

@@ -1,8 +1,8 @@
 //! The few fields of Deployments, pods and budgets that the operator reads. Caching whole ones would
 //! cost it most of its memory.
 
-use jiff::Timestamp;
 use k8s_openapi::api::{apps, core, policy};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
@@ -63,6 +63,7 @@ impl Deployment {
             replicas: self.status.replicas,
             updated: self.status.updated_replicas,
             ready: self.status.ready_replicas,
+            is_overdue: find(&self.status.conditions, "Progressing", "False").is_some(),
             failure: find(&self.status.conditions, "ReplicaFailure", "True")
                 .map(|failure| failure.message.clone()),
         }

@@ -37,7 +37,8 @@ pub fn problem(seen: &Observation, backlog: &Backlog, reports: &[Report]) -> Opt
         let fix = problem.fix(&format!("{name} -n {}", namespace.unwrap_or_default()));
         return Some(Problem::waiting("ClockBehind", format!("{}. {fix}", problem.cause())));
     }
-    let date = |time: jiff::Timestamp| bson::DateTime::from_millis(time.as_millisecond());
+    let date =
+        |time: k8s_openapi::jiff::Timestamp| bson::DateTime::from_millis(time.as_millisecond());
     if let (Some(published), Some(expires)) = (oldest, backlog.oldest_expires)
         && is_near_expiry(date(published), date(expires), date(seen.now))
     {

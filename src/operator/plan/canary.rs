@@ -57,26 +57,32 @@ fn sum<'a>(reports: impl Iterator<Item = &'a Report>) -> Tally {
     })
 }
 
+/// Counts fall when a pod restarts or its report expires, and counting then starts again.
+pub fn baseline(earlier: Option<Tally>, now: Tally) -> Tally {
+    earlier.filter(|it| it.successes <= now.successes && it.failures <= now.failures).unwrap_or(now)
+}
+
+pub fn since(baseline: Tally, now: Tally) -> Tally {
+    Tally {
+        successes: now.successes - baseline.successes,
+        failures: now.failures - baseline.failures,
+    }
+}
+
 pub fn measure(
     seen: &Situation,
     readings: &Readings,
     before: Option<CanaryStatus>,
 ) -> CanaryStatus {
     let stable = sum(stable_reports(readings));
-    let (ready_since, baseline) =
-        before.map_or((None, stable), |before| (before.ready_since, before.baseline));
-    // The sums fall when a stable pod's report expires, and counting then starts again.
-    let fell = stable.successes < baseline.successes || stable.failures < baseline.failures;
-    let baseline = if fell { stable } else { baseline };
+    let baseline = baseline(before.as_ref().map(|it| it.baseline), stable);
+    let ready_since = before.and_then(|it| it.ready_since);
     let ready = seen.workers.running(&seen.target.id, true).any(|pod| pod.ready);
     CanaryStatus {
         ready_since: ready.then(|| ready_since.unwrap_or(Time(seen.now))),
         promotion: None,
         tally: sum(canary_reports(seen, readings)),
-        stable: Tally {
-            successes: stable.successes - baseline.successes,
-            failures: stable.failures - baseline.failures,
-        },
+        stable: since(baseline, stable),
         baseline,
     }
 }
@@ -121,14 +127,18 @@ impl Trial<'_> {
 
         let passed = match self.readings.takes_traffic {
             true => self.analyse(),
-            false => Verdict::Promote(
-                "it became ready, which is all that is asked without a sink or under at-most-once"
-                    .into(),
-            ),
+            false => {
+                Verdict::Promote("it became ready, and no deliveries could be given to it".into())
+            }
         };
         let Verdict::Promote(passed) = passed else { return passed };
         if let Some(objection) = self.missing_report().or_else(|| self.missing_connection()) {
             return objection;
+        }
+        if let Some(member) = &self.readings.member_on_trial {
+            return Verdict::Analysing(format!(
+                "The canary waits for that of the member {member}, which has the same pods"
+            ));
         }
         let busy = overload(self.readings.load, limits);
         if limits.manual {

@@ -1,6 +1,7 @@
 //! Turns what was seen and planned into the status's conditions and counts.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
 use super::rollout::Situation;
 use super::{Database, Document, Indexes, Observation, Ownership, Problem, Versions, backlog};
@@ -66,7 +67,7 @@ pub fn describe(
         is_upgraded_by_pool: seen
             .pool
             .and_then(|it| it.status())
-            .is_some_and(upgrade_replaces_pods),
+            .is_some_and(|it| upgrade_replaces_pods(it, situation.now)),
         before_workers: vec![("IndexesReady", indexes), ("ConfigSynced", config)],
         after_workers: vec![("BacklogHealthy", health)],
         unknown,
@@ -74,9 +75,14 @@ pub fn describe(
     complete(situation, own, status);
 }
 
-fn upgrade_replaces_pods(status: &Status) -> bool {
-    let upgrade = status.rollout.as_ref().filter(|it| it.upgrade && !it.has_failed());
-    upgrade.is_some_and(|it| matches!(it.phase, Phase::Draining | Phase::Rolling))
+/// Also while the pods of an aborted upgrade give way to those from before it.
+fn upgrade_replaces_pods(status: &Status, now: Timestamp) -> bool {
+    const TIME_TO_GO_BACK: SignedDuration = SignedDuration::from_mins(2);
+    status.rollout.as_ref().filter(|it| it.upgrade).is_some_and(|it| match it.phase {
+        Phase::Aborted => now.duration_since(it.since.0) < TIME_TO_GO_BACK,
+        Phase::Draining | Phase::Rolling => !it.has_failed(),
+        _ => false,
+    })
 }
 
 /// Sets the counts of workers, the conditions and the reason.
@@ -90,7 +96,7 @@ pub fn complete(seen: &Situation, own: Own, status: &mut Status) {
     // Nobody who owns the resource has asked for an upgrade, so that must fail none of their deploys.
     let (workers, rollout) = (workers_available(seen, status), status.rollout.as_ref());
     let is_upgrade = rollout.is_some_and(|it| it.upgrade);
-    let is_replacing_pods = own.is_upgraded_by_pool || upgrade_replaces_pods(status);
+    let is_replacing_pods = own.is_upgraded_by_pool || upgrade_replaces_pods(status, seen.now);
     // An abort already says why Kubernetes refused its canary.
     let is_aborted = rollout.is_some_and(|it| it.phase == Phase::Aborted);
     let problem = (own.blocker)
@@ -144,7 +150,10 @@ fn worst(status: &Status) -> Option<(String, String)> {
     let upgrade = status.rollout.as_ref().filter(|it| it.upgrade && it.has_failed());
     let upgrade =
         upgrade.map(|it| ("UpgradeFailed".into(), truncate(&it.message, LONGEST_MESSAGE)));
-    trouble.map(says).or(upgrade).or(status.condition("Ready").map(says))
+    // `Ready` stays true while an upgrade replaces the pods.
+    let workers =
+        status.condition("WorkersAvailable").filter(|it| is_ready && it.status == "False");
+    trouble.map(says).or(upgrade).or(workers.or(status.condition("Ready")).map(says))
 }
 
 fn indexes_ready(database: &Database) -> Finding {

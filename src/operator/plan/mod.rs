@@ -212,6 +212,7 @@ fn manage(
         in_flight: database.in_flight,
         takes_traffic: canary::takes_traffic(seen, document),
         needs_connection: sink_is_untried,
+        member_on_trial: None,
     };
 
     let problem =

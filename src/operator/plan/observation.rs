@@ -1,10 +1,10 @@
 //! The planner's input: everything that one pass saw, as plain data.
 
-use jiff::Timestamp;
+use k8s_openapi::jiff::Timestamp;
 
 use crate::crd::{
     BacklogStatus, IndexProgress, PositionStatus, PulseSubscription, PulseWorkerPool,
-    StoredSettings, Tally,
+    StoredSettings, Strategy, Tally,
 };
 pub use crate::store::{Control, RestoreProblem};
 
@@ -99,6 +99,8 @@ pub struct Deployment {
     pub replicas: u32,
     pub updated: u32,
     pub ready: u32,
+    /// By its own progress deadline, its new pods should be ready by now.
+    pub is_overdue: bool,
     /// Why it cannot create pods.
     pub failure: Option<String>,
 }
@@ -272,7 +274,10 @@ impl Observation<'_> {
         let is_in_pool = super::current_pool(self.resource.status.as_ref(), self.target).is_some();
         match (self.pool, &self.workers.stable) {
             (Some(pool), _) if is_in_pool => pool.spec.replicas,
-            (_, Some(own)) if workers.pool.is_some() => own.wanted,
+            // A drain has forgotten how many there were, and may yet be aborted.
+            (_, Some(own)) if workers.pool.is_some() => {
+                own.wanted.max((self.resource.spec.rollout.strategy == Strategy::Drain).into())
+            }
             _ => workers.replicas,
         }
     }

@@ -111,6 +111,7 @@ impl Pass<'_> {
                 Some(&*pod.revision) == revision && pod.ready && has_reported(pod)
             }),
             ready: count(&|pod| pod.ready),
+            is_overdue: summary.is_overdue,
             failure: summary.failure.or(stalled),
         })
     }

@@ -119,8 +119,11 @@ impl Pass<'_> {
             }
         }
         if !plan.status.pools.is_empty() {
-            let reading = plan::MemberReading::of(&seen, &plan.status).into();
-            context.member_readings.lock().insert(resource.uid().unwrap_or_default(), reading);
+            let (uid, mut all) =
+                (resource.uid().unwrap_or_default(), context.member_readings.lock());
+            let earlier = all.get(&uid).map(Arc::as_ref);
+            let reading = plan::MemberReading::of(&seen, &plan.status, earlier);
+            all.insert(uid, reading.into());
         }
         Ok(Outcome::Planned(plan.status.into(), plan.next))
     }

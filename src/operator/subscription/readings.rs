@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bson::DateTime;
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 
 use crate::crd::{BacklogStatus, ExpiredStatus, PositionStatus, Tally};
 use crate::model::ExpiredEvents;

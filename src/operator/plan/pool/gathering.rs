@@ -1,9 +1,9 @@
 //! Gathers changes of a pool's members, because each change replaces all of its pods.
 
-use jiff::Timestamp;
+use k8s_openapi::jiff::Timestamp;
 
-use super::PoolObservation;
-use crate::crd::{Phase, PulseResource, Status};
+use super::{PoolObservation, is_being_tried};
+use crate::crd::{PulseResource, Status};
 use crate::operator::pods::Member;
 
 /// The resources of one `helm upgrade` come within this many seconds of each other.
@@ -68,17 +68,10 @@ fn awaits_canaries(
     };
     let was_promoted = |member: &Member| {
         let rollout = status_of(&member.name).and_then(|status| status.rollout.as_ref());
-        let canary =
-            rollout.filter(|it| it.phase == Phase::Rolling).and_then(|it| it.canary.as_ref());
-        canary.is_some_and(|canary| canary.promotion.is_some())
-    };
-    let is_being_tried = |status: &Status| {
-        let rollout = status.rollout.as_ref().filter(|it| it.phase == Phase::Canary && !it.upgrade);
-        rollout.is_some_and(|it| it.reason != "AwaitingPromotion")
+        rollout.is_some_and(|it| it.is_promoted())
     };
     let none_leaves = running.iter().all(|old| wanted.iter().any(|new| new.name == old.name));
-    let statuses = seen.declared_members().filter_map(|it| it.status());
     none_leaves
         && wanted.iter().filter(|it| !running.contains(it)).all(was_promoted)
-        && statuses.chain([pool_status]).any(is_being_tried)
+        && (seen.member_on_trial().is_some() || is_being_tried(pool_status))
 }

@@ -2,18 +2,21 @@
 //! what all its members report.
 
 mod gathering;
+mod readings;
 
 use std::sync::Arc;
 
 pub use gathering::{Gathering, LONGEST_SECONDS_FOR_CANARIES};
-use jiff::Timestamp;
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use readings::Health;
+pub use readings::MemberReading;
 
 use super::conditions::{self, Finding};
 use super::rollout::{self, Readings, Situation};
 use super::{
-    Candidate, Indexes, Load, Next, Observation, Plan, Problem, Report, Revision, Upgrade, Workers,
-    canary, new_sink, passed, requests,
+    Candidate, Deployment, DeploymentPlan, Indexes, Load, Next, Plan, Problem, Revision, Upgrade,
+    Workers, passed, requests,
 };
 use crate::crd::{BacklogStatus, Phase, PulseResource, PulseSubscription, PulseWorkerPool, Status};
 use crate::operator::pods::Member;
@@ -36,44 +39,33 @@ pub struct PoolMember<'a> {
     pub reading: Option<Arc<MemberReading>>,
 }
 
-/// What a member's last pass has read that bears on its pool's canary.
-#[derive(Default)]
-pub struct MemberReading {
-    reports: Vec<Report>,
-    load: Load,
-    takes_traffic: bool,
-}
-
-impl MemberReading {
-    #[cfg(test)]
-    pub fn with_traffic(reports: Vec<Report>) -> Self {
-        Self { reports, takes_traffic: true, ..Self::default() }
-    }
-
-    /// A member whose database or sink is down, or whose Secret is missing, has no say. It would hold up
-    /// the others.
-    pub fn of(seen: &Observation, status: &Status) -> Self {
-        let Ok(database) = &seen.database else { return Self::default() };
-        let (mut reports, load) = (database.reports.clone(), database.load);
-        reports.retain(|report| seen.workers.pods.iter().any(|pod| pod.name == report.pod));
-        let mut stable = reports.iter().filter(|it| !it.canary);
-        if stable.any(|it| it.sink_unavailable) || seen.workers.obstacle.is_some() {
-            return Self::default();
-        }
-        let is_untried = new_sink::is_untried(seen, status);
-        for report in &mut reports {
-            report.member = Some(seen.resource.name_any());
-            report.unreachable.take_if(|_| !is_untried);
-        }
-        let takes_traffic =
-            database.document.as_ref().is_some_and(|it| canary::takes_traffic(seen, it));
-        Self { reports, load, takes_traffic }
-    }
-}
-
 impl PoolObservation<'_> {
-    fn readings(&self) -> impl Iterator<Item = &MemberReading> {
+    fn all_readings(&self) -> impl Iterator<Item = &MemberReading> {
         self.running_members().filter_map(|member| member.reading.as_deref())
+    }
+
+    fn best_health(&self) -> Option<Health> {
+        self.all_readings().map(|it| it.health).max()
+    }
+
+    fn readings(&self) -> impl Iterator<Item = &MemberReading> {
+        let best = self.best_health();
+        self.all_readings().filter(move |it| Some(it.health) == best)
+    }
+
+    /// Just after the operator's start, some members have not been read yet.
+    fn has_read_all(&self) -> bool {
+        self.running_members().all(|it| it.reading.is_some())
+    }
+
+    fn no_member_can_run(&self) -> bool {
+        self.has_read_all() && self.best_health() == Some(Health::Unreadable)
+    }
+
+    /// A member whose own canary is being judged.
+    fn member_on_trial(&self) -> Option<String> {
+        let is_on_trial = |it: &&PulseSubscription| it.status().is_some_and(is_being_tried);
+        self.declared_members().find(is_on_trial).map(|it| it.name_any())
     }
 
     /// Those that have asked this pool to run them.
@@ -84,7 +76,7 @@ impl PoolObservation<'_> {
 
     pub fn candidate(&self) -> Candidate<'_> {
         let has_traffic = self.readings().flat_map(|it| &it.reports).any(|it| it.delivered_lately);
-        Candidate { target: self.target, has_traffic, can_proceed: true }
+        Candidate { target: self.target, has_traffic, can_proceed: !self.no_member_can_run() }
     }
 
     /// The members that ask to be run, and the names of the newest ones if there is no room for those.
@@ -109,6 +101,12 @@ impl PoolObservation<'_> {
     }
 }
 
+/// Whether its owner's change is in a canary that will end with no help from a person.
+fn is_being_tried(status: &Status) -> bool {
+    let rollout = status.rollout.as_ref().filter(|it| it.phase == Phase::Canary && !it.upgrade);
+    rollout.is_some_and(|it| it.reason != "AwaitingPromotion")
+}
+
 pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
     let mut plan = Plan::keeping(seen.pool.status());
     let situation = Situation {
@@ -121,9 +119,17 @@ pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
         upgrade,
     };
     requests::forget_withdrawn(&situation.requests, &mut plan.status);
-    let is_trying = plan.status.rollout.as_ref().is_some_and(|it| it.phase == Phase::Canary);
-    // Just after the operator's start, a canary would otherwise look idle.
-    if !(is_trying && seen.running_members().any(|it| it.reading.is_none())) {
+    let rollout = plan.status.rollout.as_ref().filter(|it| it.revision == seen.target.id);
+    let is_trying = rollout.is_some_and(|it| it.phase == Phase::Canary);
+    // With nothing to judge it by, a canary would look idle.
+    if is_trying && seen.no_member_can_run() {
+        let message = "The canary cannot be judged until a member's database can be read";
+        let problem = Problem::waiting("MembersUnreadable", message);
+        rollout::hold(&situation, &problem, &Indexes::Usable, &mut plan);
+        if let Some(held) = plan.status.rollout.as_mut().filter(|it| it.phase == Phase::Canary) {
+            (held.reason, held.message) = (problem.reason.into(), problem.message);
+        }
+    } else if !is_trying || seen.has_read_all() {
         let reports: Vec<_> = seen.readings().flat_map(|it| it.reports.iter().cloned()).collect();
         let readings = Readings {
             indexes: &Indexes::Usable,
@@ -133,8 +139,16 @@ pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
             in_flight: false,
             takes_traffic: seen.readings().any(|it| it.takes_traffic),
             needs_connection: true,
+            member_on_trial: seen.member_on_trial(),
         };
         rollout::advance(&situation, &readings, &mut plan);
+    }
+    // No new pod will become ready. The old ones would then stay, with members that have left.
+    if seen.no_member_can_run()
+        && replacing_members(&seen.workers).is_some()
+        && let DeploymentPlan::Run { replicas, .. } = &mut plan.stable
+    {
+        *replicas = 0;
     }
     // A pass costs no call, and only a pass notices that a member's status has changed.
     if plan.next == Next::Later {
@@ -195,13 +209,20 @@ fn no_room(seen: &PoolObservation) -> Option<Problem> {
     (!left_out.is_empty()).then(|| Problem::stalled("PoolFull", message))
 }
 
-/// A change of the members replaces the pods with no rollout of the pool, and the old ones stay ready.
+/// The Deployment, while it has pods for an earlier set of members. That is no rollout of the pool.
+fn replacing_members(workers: &Workers) -> Option<&Deployment> {
+    workers.stable.as_ref().filter(|it| it.replicas > it.updated && workers.all_on(&it.revision))
+}
+
+/// The old pods stay ready meanwhile, so nothing else would show this.
 fn new_pods_fail(workers: &Workers) -> Option<Problem> {
-    let stable = workers.stable.as_ref().filter(|it| it.replicas > it.updated)?;
-    let is_one_revision = workers.all_on(&stable.revision);
-    let trouble =
-        workers.trouble(&stable.revision, false).filter(|it| it.fatal && is_one_revision)?;
-    let message = format!("The pods for the changed members do not run. {}", trouble.message);
+    let stable = replacing_members(workers)?;
+    let cause = match workers.trouble(&stable.revision, false) {
+        Some(trouble) if trouble.fatal || stable.is_overdue => trouble.message,
+        None if stable.is_overdue => "They do not become ready: read their logs".into(),
+        _ => return None,
+    };
+    let message = format!("The pods for the changed members do not run. {cause}");
     Some(Problem::stalled("WorkersFailing", message))
 }
 

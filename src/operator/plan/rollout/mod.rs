@@ -10,8 +10,8 @@
 
 mod phases;
 
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
 
 use super::requests::{Asked, consume_requests};
 use super::{
@@ -43,6 +43,8 @@ pub struct Readings<'a> {
     pub takes_traffic: bool,
     /// Whether a canary must be able to connect to the sink.
     pub needs_connection: bool,
+    /// For a pool: a member that is tried by a canary of its own, and not by the pool's.
+    pub member_on_trial: Option<String>,
 }
 
 impl Situation<'_> {
@@ -54,6 +56,7 @@ impl Situation<'_> {
 
 /// Takes one step.
 pub fn advance(seen: &Situation, readings: &Readings, plan: &mut Plan) {
+    keep_aborted(seen, plan);
     let recorded = plan.status.rollout.clone();
     let asked = Asked::of(seen, &plan.status);
     let pending = readings.pending_version.is_some();
@@ -68,6 +71,7 @@ pub fn advance(seen: &Situation, readings: &Readings, plan: &mut Plan) {
         recorded.as_ref().is_some_and(|recorded| recorded.revision == seen.target.id);
     let work = if same_revision { rollout.step() } else { rollout.restart() };
     let mut state = rollout.state;
+    state.spec_hash = Some(seen.target.spec_hash.clone());
     state.indexes = match readings.indexes {
         Indexes::Building(builds) => builds.clone(),
         _ => Vec::new(),
@@ -86,6 +90,17 @@ pub fn advance(seen: &Situation, readings: &Readings, plan: &mut Plan) {
         consume_requests(seen, state.phase, &mut plan.status);
     }
     plan.status.rollout = Some(state);
+}
+
+/// An upgrade of the operator gives every spec a new revision, which is no reason to try a bad one again.
+fn keep_aborted(seen: &Situation, plan: &mut Plan) {
+    if let Some(state) = &mut plan.status.rollout
+        && state.phase == Phase::Aborted
+        && !state.upgrade
+        && state.spec_hash.as_ref() == Some(&seen.target.spec_hash)
+    {
+        state.revision = seen.target.id.clone();
+    }
 }
 
 /// Keeps the stable pods going and stops the rollout's clocks, while `problem` lasts.
@@ -146,6 +161,14 @@ impl Rollout<'_> {
             if usable { run_stable(self.seen, &self.state) } else { shrink_only(self.seen) };
         match self.state.phase {
             Phase::Aborted if self.asked.retry || !(self.changed() || self.pending) => {
+                self.restart()
+            }
+            // The owner's new version needs a drain, which the upgrade's abort must not prevent.
+            Phase::Aborted
+                if self.state.upgrade
+                    && self.pending
+                    && self.seen.spec.strategy == Strategy::Drain =>
+            {
                 self.restart()
             }
             Phase::Aborted => Work::on(stable),
@@ -243,9 +266,11 @@ impl Rollout<'_> {
     }
 
     fn go_on(&mut self) -> Option<Work> {
-        self.state.upgrade = self.is_upgrade();
+        let phase = self.route();
+        let is_operator_rollback = self.state.upgrade && !self.changed() && !self.pending;
+        self.state.upgrade = self.is_upgrade() || is_operator_rollback && phase != Phase::Complete;
         self.state.drained = self.is_first_install();
-        self.enter(self.route())
+        self.enter(phase)
     }
 
     fn enter(&mut self, phase: Phase) -> Option<Work> {
@@ -311,6 +336,7 @@ fn fresh(seen: &Situation) -> RolloutStatus {
         drained: false,
         indexes: Vec::new(),
         canary: None,
+        spec_hash: None,
         stable_spec_hash: None,
         stable_template: None,
     }

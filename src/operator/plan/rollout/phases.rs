@@ -99,6 +99,11 @@ impl Rollout<'_> {
             }
         };
         if let Some(cause) = waiting {
+            // No owner is watching, and a pool could take up no change of its members meanwhile.
+            if failed && self.state.upgrade && self.changed() {
+                let cause = format!("Its workers do not run. {cause}");
+                return self.abort("WorkersFailing", &cause);
+            }
             self.state.message =
                 format!("The workers of revision {} do not run. {cause}", target.id);
         }

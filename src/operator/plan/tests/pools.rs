@@ -1,9 +1,12 @@
 //! What is particular to pools: asking them, gathering their members, and judging their canaries.
 
-use jiff::{SignedDuration, Timestamp};
+use std::sync::Arc;
+
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::world::World;
+use super::rollouts::trying;
+use super::world::{World, release, with};
 use crate::crd::tests::pool;
 use crate::crd::{Phase, PulseSubscription, PulseWorkerPool, Status, Tally};
 use crate::operator::plan::*;
@@ -61,7 +64,10 @@ fn a_subscription_stays_where_it_was_until_it_runs_in_its_new_place() {
 struct PoolWorld {
     pool: PulseWorkerPool,
     members: Vec<PulseSubscription>,
+    /// All members share it but for their reports.
+    database: Result<Database, Problem>,
     reports: Vec<Vec<Report>>,
+    readings: Vec<Option<Arc<MemberReading>>>,
     workers: Workers,
     gathering: Gathering,
     now: Timestamp,
@@ -85,13 +91,18 @@ impl PoolWorld {
         let mut this = Self {
             pool: pool(json!({})),
             members: (0..20).map(member).collect(),
+            database: Ok(world.database.clone()),
             reports: vec![Vec::new(); 20],
+            readings: vec![None; 20],
             workers: Workers::default(),
             gathering: Gathering::default(),
             now: Timestamp::UNIX_EPOCH,
             rolls: Vec::new(),
             running: Vec::new(),
         };
+        for member in 0..20 {
+            this.status_of(member).rollout.as_mut().unwrap().phase = Phase::Complete;
+        }
         this.run(10);
         assert!(this.status().is("Ready") && this.running.len() == 20, "{:#?}", this.status());
         assert_eq!(std::mem::take(&mut this.rolls), [4], "a new pool starts with all its members");
@@ -109,16 +120,17 @@ impl PoolWorld {
     fn run(&mut self, seconds: u32) {
         let target = pods::pool_revision(&self.pool, &Options::default());
         for _ in 0..seconds {
-            let member = |(resource, reports): (_, &Vec<Report>)| PoolMember {
+            self.read_members(&target);
+            let member = |(resource, reading): (_, &Option<_>)| PoolMember {
                 resource,
-                reading: Some(MemberReading::with_traffic(reports.clone()).into()),
+                reading: reading.clone(),
             };
             let seen = PoolObservation {
                 pool: &self.pool,
                 now: self.now,
                 target: &target,
                 workers: self.workers.clone(),
-                members: self.members.iter().zip(&self.reports).map(member).collect(),
+                members: self.members.iter().zip(&self.readings).map(member).collect(),
             };
             let plan = plan_pool(&seen, &Upgrade::default());
             if let Some(members) = self.gathering.members_to_run(&seen, &plan.status) {
@@ -133,6 +145,32 @@ impl PoolWorld {
         }
     }
 
+    fn read_members(&mut self, target: &Revision) {
+        for (number, resource) in self.members.iter().enumerate() {
+            let reports = self.reports[number].clone();
+            let seen = Observation {
+                resource,
+                pool: Some(&self.pool),
+                now: self.now,
+                target,
+                workers: self.workers.clone(),
+                database: self.database.clone().map(|it| Database { reports, ..it }),
+            };
+            let (status, earlier) = (resource.status.as_ref().unwrap(), &self.readings[number]);
+            self.readings[number] =
+                Some(MemberReading::of(&seen, status, earlier.as_deref()).into());
+        }
+    }
+
+    fn begin_canary(&mut self) {
+        self.pool.spec.image = Some("handler:2".into());
+        self.run(3);
+    }
+
+    fn rollout_reason(&self) -> String {
+        self.status().rollout.unwrap().reason
+    }
+
     fn start_at_once(&mut self, plan: &Plan, target: &Revision) {
         let Workers { stable, canary, pods, .. } = &mut self.workers;
         for (is_canary, planned, slot) in
@@ -142,7 +180,7 @@ impl PoolWorld {
                 pods.retain(|pod| pod.canary != is_canary);
                 *slot = None;
             }
-            let DeploymentPlan::Run { template, .. } = planned else { continue };
+            let DeploymentPlan::Run { template, replicas } = planned else { continue };
             let revision = template.of(target, &plan.status).0.to_owned();
             let name = pod_name(is_canary);
             pods.push(Pod {
@@ -152,27 +190,24 @@ impl PoolWorld {
                 ready: true,
                 ..Pod::default()
             });
-            let (wanted, replicas, updated, ready) = (1, 1, 1, 1);
             *slot = Some(Deployment {
                 revision,
-                wanted,
+                wanted: *replicas,
                 observed: true,
-                replicas,
-                updated,
-                ready,
-                failure: None,
+                replicas: 1,
+                updated: 1,
+                ready: 1,
+                ..Deployment::default()
             });
         }
     }
 
-    fn report(&mut self, member: usize, canary: bool, (successes, failures): (u64, u64)) {
-        self.reports[member].push(Report {
-            pod: pod_name(canary),
-            member: self.members[member].metadata.name.clone(),
-            canary,
-            tally: Tally { successes, failures },
-            ..Report::default()
-        });
+    fn report(&mut self, member: usize, canary: bool, tally: (u64, u64)) -> &mut Report {
+        let (reports, (successes, failures)) = (&mut self.reports[member], tally);
+        let (pod, tally) = (pod_name(canary), Tally { successes, failures });
+        reports.retain(|it| it.pod != pod);
+        reports.push(Report { pod, canary, tally, ..Report::default() });
+        reports.last_mut().unwrap()
     }
 
     fn begin_canary_of(&mut self, member: usize) {
@@ -232,18 +267,125 @@ fn a_pools_canary_fails_if_one_member_does_or_does_not_start() {
         [(Some((5, 0)), "Complete"), (Some((0, 5)), "CanaryErrors"), (None, "CanaryStarting")]
     {
         let mut world = PoolWorld::new();
-        world.pool.spec.image = Some("handler:2".into());
-        world.run(3);
+        world.begin_canary();
         for member in 0..20 {
             world.report(member, false, (1000, 0));
             let tally = if member == 7 { in_canary } else { Some((100, 0)) };
-            tally.into_iter().for_each(|tally| world.report(member, true, tally));
+            if let Some(tally) = tally {
+                world.report(member, true, tally);
+            }
         }
         world.run(60);
         let rollout = world.status().rollout.unwrap();
         assert_eq!(rollout.reason, reason);
         assert!(reason == "Complete" || rollout.message.contains("for member-07"), "{rollout:#?}");
     }
+}
+
+#[test]
+fn a_members_failures_before_the_pools_canary_do_not_excuse_the_canarys() {
+    let mut world = PoolWorld::new();
+    world.report(7, false, (0, 1000));
+    world.begin_canary();
+    for member in 0..20 {
+        world.report(member, false, (100, if member == 7 { 1000 } else { 0 }));
+        world.report(member, true, if member == 7 { (5, 5) } else { (100, 0) });
+    }
+    world.run(60);
+    assert_eq!(world.rollout_reason(), "CanaryErrors");
+}
+
+#[test]
+fn a_member_whose_sink_is_down_is_heard_only_if_no_other_is_well() {
+    for (down, reason) in [(1, "Complete"), (20, "CanaryUnproven")] {
+        let mut world = PoolWorld::new();
+        for member in 0..20 {
+            world.report(member, false, (0, 0));
+        }
+        world.begin_canary();
+        for member in 0..20 {
+            let tally = if member < down { (0, 20) } else { (20, 0) };
+            world.report(member, false, tally).sink_unavailable = member < down;
+            world.report(member, true, tally);
+        }
+        world.run(60);
+        assert_eq!(world.rollout_reason(), reason);
+    }
+}
+
+#[test]
+fn a_pools_canary_waits_while_no_members_database_can_be_read() {
+    let mut world = PoolWorld::new();
+    let database = std::mem::replace(&mut world.database, Err(Problem::waiting("Down", "")));
+    world.begin_canary();
+    world.run(1000);
+    assert_eq!(world.rollout_reason(), "MembersUnreadable");
+    world.database = database;
+    world.run(130);
+    assert_eq!(world.rollout_reason(), "Complete");
+}
+
+#[test]
+fn a_new_handler_and_the_new_sinks_that_it_needs_are_rolled_out_together() {
+    let mut world = PoolWorld::new();
+    world.begin_canary_of(0);
+    world.begin_canary();
+    for member in 0..20 {
+        world.report(member, false, (0, 0));
+        // The pool's canary has the first member's old URL, which the new handler does not serve.
+        world.report(member, true, if member == 0 { (0, 20) } else { (20, 0) });
+    }
+    world.run(100);
+    assert_eq!((world.rollout_reason(), world.rolls.len()), ("Analysing".into(), 0));
+    world.promote(0);
+    world.run(10);
+    assert_eq!((world.rollout_reason(), world.rolls.len()), ("Complete".into(), 1));
+}
+
+#[test]
+fn a_canary_proves_a_members_sink_only_if_the_pool_stays_as_it_is() {
+    for pool_changes in [false, true] {
+        let (mut pool, mut member) = (PoolWorld::new(), trying(release()));
+        if pool_changes {
+            pool.begin_canary();
+        }
+        member.report(true, 20, 0);
+        pool.pool.metadata.generation = Some(pool.status().observed_generation);
+        let seen = Observation {
+            resource: &member.resource,
+            pool: Some(&pool.pool),
+            now: member.now,
+            target: &member.target,
+            workers: member.workers.clone(),
+            database: Ok(member.database.clone()),
+        };
+        let proven = plan(&seen, &Upgrade::default()).status.proven_sink;
+        assert_eq!(proven == member.status().proven_sink, pool_changes);
+    }
+}
+
+#[test]
+fn old_pods_do_not_wait_for_new_ones_in_which_no_member_can_run() {
+    let mut world = PoolWorld::new();
+    world.database = Err(Problem::waiting("Down", ""));
+    world.workers.stable.as_mut().unwrap().replicas = 2;
+    let wanted = [(); 2].map(|()| {
+        world.run(1);
+        world.workers.stable.as_ref().unwrap().wanted
+    });
+    assert_eq!(wanted, [0, 1]);
+}
+
+#[test]
+fn pods_for_changed_members_that_never_become_ready_stall_the_pool() {
+    let mut world = PoolWorld::new();
+    let reasons = [false, true].map(|is_overdue| {
+        let stable = world.workers.stable.as_mut().unwrap();
+        (stable.replicas, stable.is_overdue) = (2, is_overdue);
+        world.run(1);
+        world.status().reason.unwrap()
+    });
+    assert_eq!(reasons, ["Ready", "WorkersFailing"]);
 }
 
 #[test]
@@ -291,4 +433,13 @@ fn a_subscription_whose_pool_is_missing_keeps_all_its_own_pods() {
     world.workers.obstacle = Some(Problem::waiting("PoolMissing", ""));
     world.run(10);
     assert_eq!((world.status().ready_replicas, world.status().pools), (3, Vec::new()));
+}
+
+#[test]
+fn a_subscription_gets_a_pod_back_if_its_drained_move_into_a_pool_is_aborted() {
+    let mut world = World::running(json!({}));
+    world.apply(with(in_pool("billing"), "rollout", json!({"strategy": "Drain"})));
+    world.database.in_flight = true;
+    world.run(700);
+    assert_eq!((world.rollout().phase, world.status().ready_replicas), (Phase::Aborted, 1));
 }

@@ -285,7 +285,7 @@ fn pods_that_never_become_ready_fail_the_rollout_at_its_deadline() {
         world.apply(with(release(), "rollout", rollout));
         // With no tick, Kubernetes starts no pod.
         for (seconds, failed) in [(0, false), (0, false), (5, false), (1, true)] {
-            world.now += jiff::SignedDuration::from_secs(seconds);
+            world.now += k8s_openapi::jiff::SignedDuration::from_secs(seconds);
             world.pass(true);
             assert_eq!(world.rollout().reason == reason, failed, "{name}");
         }

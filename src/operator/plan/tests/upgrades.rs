@@ -1,11 +1,12 @@
 //! Rollouts that come from an upgrade of the operator.
 
-use jiff::SignedDuration;
+use k8s_openapi::jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::rollouts::two_workers;
-use super::world::{World, release};
+use super::rollouts::{trying, two_workers};
+use super::world::{World, release, with};
 use crate::crd::Phase::{self, *};
+use crate::crd::{ABORT, RETRY};
 use crate::operator::plan::*;
 use crate::operator::upgrades::Upgrades;
 
@@ -46,15 +47,67 @@ fn an_upgrade_leaves_ready_alone_with_every_strategy() {
 }
 
 #[test]
-fn a_failed_upgrade_shows_in_the_reason_and_an_event_and_not_in_ready() {
-    for (strategy, event) in [("Canary", "RolloutAborted"), ("Rolling", "RolloutFailed")] {
+fn a_failed_upgrade_is_taken_back_and_shows_in_the_reason_and_an_event_and_not_in_ready() {
+    for strategy in ["Canary", "Rolling", "Drain"] {
         let mut world = World::running(json!({"rollout": {"strategy": strategy}}));
+        let before = world.target.id.clone();
         world.upgrade();
         world.crashing.push(world.target.id.clone());
-        run_undisturbed(&mut world, 20);
+        run_undisturbed(&mut world, 25);
         assert_eq!(world.status().reason.unwrap(), "UpgradeFailed");
-        assert_eq!(super::statuses::warnings(&world), [event]);
+        assert!(world.workers.all_on(&before), "{strategy}: {:#?}", world.workers);
+        assert_eq!(super::statuses::warnings(&world), ["RolloutAborted"]);
     }
+}
+
+#[test]
+fn a_rollback_of_the_operator_in_the_middle_of_an_upgrade_leaves_ready_alone() {
+    for (strategy, seconds) in [("Canary", 10), ("Rolling", 2), ("Drain", 7)] {
+        let spec = json!({"rollout": {"strategy": strategy}, "workers": {"replicas": 3}});
+        let mut world = World::running(spec);
+        let before = world.target.clone();
+        world.upgrade();
+        run_undisturbed(&mut world, seconds);
+        assert!(world.workers.pods.iter().any(|pod| pod.revision != before.id), "{strategy}");
+        world.target = before;
+        run_undisturbed(&mut world, 30);
+        assert_eq!((world.rollout().phase, world.rollout().upgrade), (Complete, false));
+    }
+}
+
+#[test]
+fn the_reason_tells_of_workers_that_an_upgrade_has_stopped() {
+    let mut world = World::running(json!({"rollout": {"strategy": "Drain"}}));
+    world.upgrade();
+    run_undisturbed(&mut world, 3);
+    assert_eq!(world.status().reason.unwrap(), "WorkersUnavailable");
+}
+
+#[test]
+fn an_upgrade_does_not_try_again_what_the_owner_has_aborted() {
+    let mut world = trying(release());
+    world.request(ABORT);
+    world.run(2);
+    world.upgrade();
+    world.run(200);
+    assert_eq!((world.document().version, world.rollout().phase), (0, Aborted));
+    world.request(RETRY);
+    world.run(200);
+    assert_eq!((world.document().version, world.rollout().phase), (1, Complete));
+}
+
+#[test]
+fn under_drain_an_aborted_upgrade_does_not_keep_a_new_version_from_being_stored() {
+    let drain = json!({"rollout": {"strategy": "Drain"}});
+    let mut world = World::running(drain.clone());
+    world.upgrade();
+    world.run(1);
+    world.request(ABORT);
+    world.run(5);
+    assert_eq!(world.rollout().phase, Aborted);
+    world.apply(with(drain, "configVersion", json!(1)));
+    world.run(20);
+    assert_eq!(world.document().version, 1);
 }
 
 #[test]
