@@ -3,25 +3,22 @@
 //! Each open stream slows every write in the deployment a little, so a store has one at most. It is
 //! opened again whenever a listener comes or goes, since it asks only for their topics.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bson::{Document, doc};
 use mongodb::options::ReadConcern;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{CALL_DEADLINE, Error, Result, Store};
 
 /// Lets the listeners that come together share one opening.
 const BEFORE_OPENING: Duration = Duration::from_millis(50);
+const BETWEEN_OPENINGS: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 /// Polling serves an account that may not open a stream, so that is no fault.
 const AFTER_REFUSAL: Duration = Duration::from_secs(600);
@@ -29,20 +26,22 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(600);
 /// What one subscription hears of its topic.
 #[derive(Default)]
 pub(crate) struct TopicListener {
-    /// Notified when an event is stored, and whenever a notice may have been missed.
+    /// Notified when an event is stored.
     pub new_events: Notify,
-    is_served: AtomicBool,
+    /// Notified when a stream has opened or failed. Events of that moment may have had no notice.
+    pub stream_changed: Notify,
+    stream_opened: Mutex<Option<Instant>>,
 }
 
 impl TopicListener {
-    /// Whether an open stream will tell it of the next event.
-    pub fn is_served(&self) -> bool {
-        self.is_served.load(Relaxed)
+    /// The age of the stream that will tell it of the next event, if there is one.
+    pub fn stream_age(&self) -> Option<Duration> {
+        self.stream_opened.lock().map(|time| time.elapsed())
     }
 
-    fn stop_serving(&self) {
-        if self.is_served.swap(false, Relaxed) {
-            self.new_events.notify_one();
+    fn set_stream(&self, opened: Option<Instant>) {
+        if std::mem::replace(&mut *self.stream_opened.lock(), opened) != opened {
+            self.stream_changed.notify_one();
         }
     }
 }
@@ -77,7 +76,7 @@ impl Drop for Listening<'_> {
         state.listeners.retain(|_, listeners| !listeners.is_empty());
         state.task.take_if(|_| state.listeners.is_empty());
         state.is_outdated = true;
-        self.listener.stop_serving();
+        self.listener.set_stream(None);
     }
 }
 
@@ -108,9 +107,13 @@ impl Store {
     async fn keep_stream_open(self) {
         loop {
             sleep(BEFORE_OPENING).await;
-            let Err(error) = self.stream_until_outdated().await else { continue };
+            let next_opening = Instant::now() + BETWEEN_OPENINGS;
+            let Err(error) = self.stream_until_outdated(next_opening).await else {
+                sleep_until(next_opening).await;
+                continue;
+            };
             let listeners = self.change_stream.0.lock().listeners.clone();
-            listeners.values().flatten().for_each(|listener| listener.stop_serving());
+            listeners.values().flatten().for_each(|listener| listener.set_stream(None));
             if let Error::Unauthorized(_) = error {
                 tracing::info!("the account may not open a change stream; polling alone");
                 sleep(AFTER_REFUSAL).await;
@@ -122,7 +125,7 @@ impl Store {
     }
 
     /// It also returns when the server ends the stream, as it does when the collection is dropped.
-    async fn stream_until_outdated(&self) -> Result<()> {
+    async fn stream_until_outdated(&self, not_before: Instant) -> Result<()> {
         let topics: Vec<_> = {
             let state = &mut *self.change_stream.0.lock();
             state.is_outdated = false;
@@ -140,15 +143,15 @@ impl Store {
         };
         let mut stream =
             self.link.call_on(pool.clone(), CALL_DEADLINE, open).await?.with_type::<Document>();
-        // Events that were stored before the stream opened have had no notice.
-        topics.iter().for_each(|topic| self.change_stream.wake(topic));
-        while stream.is_alive() && !self.change_stream.0.lock().is_outdated {
+        let (shared, opened) = (&self.change_stream, Some(Instant::now()));
+        topics.iter().for_each(|topic| shared.for_listeners(topic, |it| it.set_stream(opened)));
+        while stream.is_alive() && !(shared.0.lock().is_outdated && Instant::now() >= not_before) {
             // The server answers after a second at most, also if it has no notice.
             let next = async move { Ok((stream.next_if_any().await?, stream)) };
             let notice;
             (notice, stream) = self.link.call_on(pool.clone(), CALL_DEADLINE, next).await?;
             if let Some(topic) = notice.as_ref().and_then(|it| it.get_str("topic").ok()) {
-                self.change_stream.wake(topic);
+                shared.for_listeners(topic, |it| it.new_events.notify_one());
             }
         }
         Ok(())
@@ -156,10 +159,7 @@ impl Store {
 }
 
 impl ChangeStream {
-    fn wake(&self, topic: &str) {
-        for listener in self.0.lock().listeners.get(topic).into_iter().flatten() {
-            listener.is_served.store(true, Relaxed);
-            listener.new_events.notify_one();
-        }
+    fn for_listeners(&self, topic: &str, tell: impl Fn(&Arc<TopicListener>)) {
+        self.0.lock().listeners.get(topic).into_iter().flatten().for_each(tell);
     }
 }

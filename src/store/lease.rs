@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use bson::{DateTime, Document, doc};
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
 
 use super::{
     Result, Store, Subscription,
@@ -17,8 +20,22 @@ use crate::model::{LockToken, Position, SubscriptionKey, WorkerId};
 
 pub const LEASE_DURATION: Duration = Duration::from_secs(10);
 
-/// Its answer is when the leases were renewed, and the documents as they were afterwards.
-pub(super) type Renewals = SharedQuery<(SubscriptionKey, LockToken), (Instant, Subscriptions)>;
+/// One of our leases that lasts longer than this was restored from a server whose clock was ahead.
+pub(super) const LONGEST_LEASE: Duration = Duration::from_mins(1);
+/// Leaves connections for other work when a slow database makes every leader renew alone.
+const MOST_LONE_RENEWALS: usize = 32;
+
+pub(super) struct Renewals {
+    /// Its answer is when the leases were renewed, and the documents as they were afterwards.
+    shared: SharedQuery<(SubscriptionKey, LockToken), (Instant, Subscriptions)>,
+    lone: Semaphore,
+}
+
+impl Default for Renewals {
+    fn default() -> Self {
+        Self { shared: SharedQuery::default(), lone: Semaphore::new(MOST_LONE_RENEWALS) }
+    }
+}
 
 pub(super) fn held_by(token: &LockToken) -> Document {
     doc! {"discoveryLockToken": token}
@@ -99,8 +116,13 @@ impl Store {
         self.update_subscription(key, unless_released(held_by(token)), self.renewal()).await
     }
 
-    fn renewal(&self) -> Document {
-        doc! {"$set": {"discoveryLockedUntil": self.now().saturating_add_duration(LEASE_DURATION)}}
+    /// A renewal that was blocked can be carried out after a newer one, and must not shorten the lease.
+    fn renewal(&self) -> Vec<Document> {
+        let [end, latest] =
+            [LEASE_DURATION, LONGEST_LEASE].map(|time| self.now().saturating_add_duration(time));
+        let stored = "$discoveryLockedUntil";
+        let end = doc! {"$cond": [{"$gt": [stored, latest]}, end, {"$max": [stored, end]}]};
+        vec![doc! {"$set": {"discoveryLockedUntil": end}}]
     }
 
     /// The same, within this time and together with the other leases of this store. It also returns when
@@ -111,13 +133,20 @@ impl Store {
         token: &LockToken,
         time: Duration,
     ) -> Result<Option<(Instant, Subscription)>> {
+        let renewals = &self.routines.lease_renewals;
         let renew = |leases| self.clone().renew_leases(leases);
-        let shared = self.routines.lease_renewals.ask((key.clone(), token.clone()), time, renew);
+        let shared = renewals.shared.ask((key.clone(), token.clone()), time, renew);
         // One subscription's open transaction blocks the shared write, and must not cost the others
         // their leases.
-        let Ok(Ok(renewed)) = timeout(time + BLOCKED_AFTER, shared).await else {
+        let alone = async {
+            sleep(time + BLOCKED_AFTER).await;
+            let _permit = renewals.lone.acquire().await;
             let sent = Instant::now();
-            return Ok(self.renew_lease(key, token).await?.map(|stored| (sent, stored)));
+            Ok(self.renew_lease(key, token).await?.map(|stored| (sent, stored)))
+        };
+        let renewed = tokio::select! {
+            Ok(renewed) = shared => renewed,
+            renewed = alone => return renewed,
         };
         let (sent, stored) = (renewed.0, renewed.1.get(key).cloned().transpose()?);
         // A token is never used again. So if it is there after the write, the write matched it.

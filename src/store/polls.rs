@@ -29,6 +29,8 @@ use crate::model::{Position, SubscriptionKey};
 
 /// A query stops after this many matches. It is then repeated without the subscriptions that it found.
 const PAGE: usize = 100;
+/// When this many pages are full, so many subscriptions have work that all may as well look for theirs.
+const MOST_PAGES: usize = 20;
 /// Bounds the time that MongoDB takes to plan one query.
 const MOST_QUESTIONS: usize = 500;
 /// Events on different shards can have the same stamp, and one of them may commit late. Asking for such
@@ -118,7 +120,7 @@ async fn answered<Question: Clone + Eq + Hash, Found>(
 ) -> Result<HashSet<Question>> {
     let mut answered = HashSet::new();
     for mut open in questions.chunks(MOST_QUESTIONS).map(<[_]>::to_vec) {
-        while !open.is_empty() {
+        for _ in 0..MOST_PAGES {
             let page = collect(find(&open).limit(PAGE as i64).await?, |it| Some(read(it))).await?;
             let before = open.len();
             for found in &page {
@@ -127,12 +129,13 @@ async fn answered<Question: Clone + Eq + Hash, Found>(
                 answered.extend(open.extract_if(.., is_for));
             }
             if page.len() < PAGE {
+                open.clear();
+            }
+            if open.is_empty() || open.len() == before {
                 break;
             }
-            if open.len() == before {
-                answered.extend(open.drain(..));
-            }
         }
+        answered.extend(open);
     }
     Ok(answered)
 }

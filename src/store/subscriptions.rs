@@ -7,8 +7,9 @@ use bson::{DateTime, Document, RawDocument, RawDocumentBuf, Timestamp, doc};
 use mongodb::options::ReturnDocument;
 
 use super::{
-    Error, LEASE_DURATION, Result, Store,
+    Error, Result, Store,
     indexes::BY_GROUP_AND_TOPIC,
+    lease::LONGEST_LEASE,
     query::{PositionFields, by_key, by_keys, collect, key_of, merged},
     settings::{decode_settings, encode_settings, settings_update},
     shared_query::SharedQuery,
@@ -65,8 +66,7 @@ pub struct Lease {
 
 impl Lease {
     pub fn is_held(&self, now: DateTime) -> bool {
-        // One of ours that lasts much longer was restored from a server whose clock was ahead.
-        let longest = if self.ours { 6 * LEASE_DURATION } else { Duration::MAX };
+        let longest = if self.ours { LONGEST_LEASE } else { Duration::MAX };
         self.until
             .is_some_and(|until| until > now && until.saturating_duration_since(now) <= longest)
     }
@@ -143,7 +143,8 @@ impl Store {
         self,
         keys: Vec<SubscriptionKey>,
     ) -> Result<Subscriptions> {
-        let find = self.subscriptions.find(by_keys(&keys)).batch_size(keys.len() as u32 + 1);
+        // One reply holds them all. The filter can match more documents than there are keys.
+        let find = self.subscriptions.find(by_keys(&keys)).batch_size(i32::MAX as u32);
         let decode = |it: &RawDocument| Some((key_of(it)?, Subscription::decode(it.to_owned())));
         Ok(collect(find.await?, decode).await?.into_iter().collect())
     }

@@ -1,7 +1,7 @@
 //! Many quiet subscriptions in one process share their queries, and miss nothing by it.
 
 use bson::{DateTime, Document, doc};
-use futures::{TryStreamExt, future::join_all};
+use futures::{StreamExt, TryStreamExt, future::join_all};
 use pulse::{Listener, model::SubscriptionKey};
 use serde_json::json;
 
@@ -25,6 +25,29 @@ async fn wait_renewals(db: &TestDb, topic: &str, times: usize) {
     }
 }
 
+async fn wait_one_stream_with(db: &TestDb, topic: &str) {
+    let open = doc! {"cursor.originatingCommand.$db": db.db.name(), "cursor.tailable": true};
+    let stages = [doc! {"$currentOp": {"idleCursors": true}}, doc! {"$match": open}];
+    eventually("one stream with the new topic", async || {
+        let found = db.db.client().database("admin").aggregate(stages.clone()).await.unwrap();
+        match &found.try_collect::<Vec<_>>().await.unwrap()[..] {
+            [only] if only.to_string().contains(&format!("{topic:?}")) => Ok(()),
+            others => Err(others.len()),
+        }
+    })
+    .await;
+}
+
+/// The commands that the database gets from Pulse while `work` runs.
+async fn commands_during(db: &TestDb, work: impl Future<Output = ()>) -> Vec<Document> {
+    let profile = db.db.collection::<Document>("system.profile");
+    profile.drop().await.unwrap();
+    db.db.run_command(doc! {"profile": 2}).await.unwrap();
+    work.await;
+    db.db.run_command(doc! {"profile": 0}).await.unwrap();
+    profile.find(doc! {"appName": db.db.name()}).await.unwrap().try_collect().await.unwrap()
+}
+
 /// Two replicas run two groups on twenty topics, with default settings.
 async fn forty_subscriptions_cost_less_than_one_command_each(db: TestDb) {
     let sink = Sink::accepting().await;
@@ -42,13 +65,7 @@ async fn forty_subscriptions_cost_less_than_one_command_each(db: TestDb) {
 
     // Each subscription alone would send about twenty commands in this time.
     eventually("fewer commands than subscriptions, in each replica", async || {
-        db.db.collection::<()>("system.profile").drop().await.unwrap();
-        db.db.run_command(doc! {"profile": 2}).await.unwrap();
-        wait_renewals(&db, "topic-0", 2).await;
-        db.db.run_command(doc! {"profile": 0}).await.unwrap();
-        let profile = db.db.collection::<Document>("system.profile");
-        let ours = profile.find(doc! {"appName": db.db.name()}).await.unwrap();
-        let commands: Vec<_> = ours.try_collect().await.unwrap();
+        let commands = commands_during(&db, wait_renewals(&db, "topic-0", 2)).await;
         assert_eq!(commands.iter().find(|it| it.contains_key("errMsg")), None);
         if commands.len() < 2 * manifests.len() { Ok(()) } else { Err(commands.len()) }
     })
@@ -105,20 +122,47 @@ async fn one_stream_wakes_subscriptions_that_would_not_poll_and_follows_a_new_on
     subscribe("a").await;
     for (n, topic) in (0..).step_by(2).zip(["b", "c"]) {
         subscribe(topic).await;
-        let open = doc! {"cursor.originatingCommand.$db": db.db.name(), "cursor.tailable": true};
-        let stages = [doc! {"$currentOp": {"idleCursors": true}}, doc! {"$match": open}];
-        eventually("one stream with the new topic", async || {
-            let found = db.db.client().database("admin").aggregate(stages.clone()).await.unwrap();
-            match &found.try_collect::<Vec<_>>().await.unwrap()[..] {
-                [only] if only.to_string().contains(&format!("{topic:?}")) => Ok(()),
-                others => Err(others.len()),
-            }
-        })
-        .await;
+        wait_one_stream_with(&db, topic).await;
+        // Polls are frequent just after a stream has opened.
+        wait_renewals(&db, "a", 3).await;
         db.publish_to("a", n..n + 1).await;
         db.publish_to(topic, n + 1..n + 2).await;
         inbox.wait_calls(n as usize + 2).await;
     }
+}
+
+#[tokio::test]
+async fn a_topic_that_joins_the_stream_costs_the_others_no_query_of_their_own() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let pulse = db.pulse().await;
+    let mut joined = 0;
+    let mut join = async || {
+        joined += 1;
+        let topic = format!("topic-{joined}");
+        let mut listener = Listener::new(&topic);
+        listener.tuning.settle_lag = std::time::Duration::from_millis(200);
+        inbox.accept_all(&pulse, listener).await;
+        topic
+    };
+    join().await;
+    // The first topic has reads of its own until the time before its start has settled.
+    eventually("a join during which the first topic is not read alone", async || {
+        let commands = commands_during(&db, async {
+            let topic = join().await;
+            wait_one_stream_with(&db, &topic).await;
+            wait_renewals(&db, "topic-1", 1).await;
+        });
+        let filters = commands.await.into_iter().filter_map(|it| {
+            let find = it.get_document("command").ok()?;
+            find.get_str("find").ok().filter(|name| name.ends_with("events"))?;
+            Some(find.get_document("filter").ok()?.to_string())
+        });
+        let (alone, shared): (Vec<_>, Vec<_>) = filters
+            .filter(|it| it.contains("\"topic-1\""))
+            .partition(|it| !it.contains("\"topic-2\""));
+        if alone.is_empty() && !shared.is_empty() { Ok(()) } else { Err(alone.join("\n")) }
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -145,6 +189,19 @@ async fn a_subscription_whose_document_is_locked_costs_the_others_no_lease() {
     .await;
     wait_renewals(&db, "b", 4).await;
     assert!(free.report().leader && token().await == before);
-    let lock_is_still_held = session.commit_transaction().await;
-    lock_is_still_held.unwrap();
+
+    // The shared writes that were blocked now come to "b", with the times at which they were sent.
+    let renewal_of_b = doc! {"$match": {
+        "documentKey._id": db.find("subscriptions", doc! {"topic": "b"}).await[0].get("_id"),
+        "updateDescription.updatedFields.discoveryLockedUntil": {"$exists": true},
+    }};
+    let subscriptions = db.collection("subscriptions");
+    let renewals = subscriptions.watch().pipeline([renewal_of_b]).await.unwrap();
+    wait_renewals(&db, "b", 1).await;
+    session.commit_transaction().await.expect("the lock was held until now");
+    let ends = renewals.map_ok(|it| {
+        *it.update_description.unwrap().updated_fields.get_datetime("discoveryLockedUntil").unwrap()
+    });
+    let ends: Vec<_> = ends.take(3).try_collect().await.unwrap();
+    assert!(ends.is_sorted(), "a lease was shortened: {ends:?}");
 }

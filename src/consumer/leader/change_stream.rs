@@ -39,5 +39,9 @@ async fn is_worth_it(term: &Term, (rates, time): (Range<f64>, Duration)) -> bool
     let (before, began) = (term.events_read.load(Relaxed), Instant::now());
     sleep(time).await;
     let rate = (term.events_read.load(Relaxed) - before) as f64 / began.elapsed().as_secs_f64();
-    rate < rates.end && (rate >= rates.start || term.context.store.has_several_consumers())
+    // Discovery then reads nothing, however busy the topic is, and has no use for notices.
+    let is_held_up = term.look_ahead_is_full.load(Relaxed);
+    !is_held_up
+        && rate < rates.end
+        && (rate >= rates.start || term.context.store.has_several_consumers())
 }

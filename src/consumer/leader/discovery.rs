@@ -31,6 +31,8 @@ use crate::{
 
 /// Under steady load this lets a page gather. A read costs MongoDB as much as a hundred events in it.
 const SHORTEST_POLL: Duration = Duration::from_millis(8);
+/// A majority of healthy members has stored a write by this time.
+const COMMITTED_WITHIN: Duration = Duration::from_secs(1);
 
 pub(super) struct Discovery {
     pub term: Arc<Term>,
@@ -130,7 +132,7 @@ impl Discovery {
         Ok(!self.awaits_checkpoint)
     }
 
-    /// True if it is time for a page, false if only for a sweep.
+    /// True if it is time for a page.
     async fn wait(&mut self) -> bool {
         let (term, next_page) = (self.term.clone(), self.next_page);
         let Context { store, key, .. } = &*term.context;
@@ -158,6 +160,8 @@ impl Discovery {
             biased;
             () = poll => true,
             () = term.listener.new_events.notified() => true,
+            // The poll begins anew, with the interval that now applies.
+            () = term.listener.stream_changed.notified() => false,
             Ok(()) = self.document.changed() => true,
             () = sweep => {
                 // The shared poll begins anew after each sweep, so frequent sweeps would starve it.
@@ -293,9 +297,12 @@ fn paced_interval(term: &Term, pacer: &Pacer) -> Duration {
 
 /// The wait for the next poll, once all events have been read.
 fn poll_interval(term: &Term, pacer: &Pacer) -> Duration {
-    match term.listener.is_served() {
-        true => leaders_poll(term.context.tuning().poll_interval),
-        false => paced_interval(term, pacer),
+    let slowest = leaders_poll(term.context.tuning().poll_interval);
+    match term.listener.stream_age() {
+        // An event that was stored just before the stream opened has no notice, and may commit later.
+        Some(age) if age < COMMITTED_WITHIN => (age * 3).max(SHORTEST_SHARED_POLL).min(slowest),
+        Some(_) => slowest,
+        None => paced_interval(term, pacer),
     }
 }
 
