@@ -66,12 +66,19 @@ fn awaits_canaries(
             seen.members.iter().find(|it| it.resource.metadata.name.as_deref() == Some(name));
         found?.resource.status()
     };
-    let was_promoted = |member: &Member| {
+    let promoted_rollout = |member: &Member| {
         let rollout = status_of(&member.name).and_then(|status| status.rollout.as_ref());
-        rollout.is_some_and(|it| it.is_promoted())
+        rollout.filter(|it| it.is_promoted())
     };
+    // A member stores its promotion first, and asks for the new revision in its next pass.
+    let has_yet_to_ask = |member: &Member| {
+        promoted_rollout(member).is_some_and(|it| it.revision != member.membership.revision)
+    };
+    let more_may_come = seen.member_on_trial().is_some()
+        || is_being_tried(pool_status)
+        || wanted.iter().any(has_yet_to_ask);
     let none_leaves = running.iter().all(|old| wanted.iter().any(|new| new.name == old.name));
     none_leaves
-        && wanted.iter().filter(|it| !running.contains(it)).all(was_promoted)
-        && (seen.member_on_trial().is_some() || is_being_tried(pool_status))
+        && wanted.iter().filter(|it| !running.contains(it)).all(|it| promoted_rollout(it).is_some())
+        && more_may_come
 }

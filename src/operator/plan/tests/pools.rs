@@ -215,12 +215,13 @@ impl PoolWorld {
         (rollout.phase, rollout.reason) = (Phase::Canary, "Analysing".into());
     }
 
+    /// The pass that promotes a canary stores that alone. The next one asks the pool for the revision.
     fn promote(&mut self, member: usize) {
-        let status = self.status_of(member);
-        status.pools[0].revision = "new".into();
-        let rollout = status.rollout.as_mut().unwrap();
-        rollout.phase = Phase::Rolling;
+        let rollout = self.status_of(member).rollout.as_mut().unwrap();
+        (rollout.phase, rollout.revision) = (Phase::Rolling, "new".into());
         rollout.canary.get_or_insert_default().promotion = Some("it was idle".into());
+        self.run(1);
+        self.status_of(member).pools[0].revision = "new".into();
     }
 }
 
@@ -248,7 +249,7 @@ fn a_canary_that_never_ends_delays_a_promotion_for_a_bounded_time_and_a_leave_no
     world.run(10);
     world.promote(2);
     world.run(200);
-    assert_eq!(world.rolls, [14, 170]);
+    assert_eq!(world.rolls, [14, 171]);
 }
 
 #[test]
