@@ -1,4 +1,4 @@
-ARG BUILDER_IMAGE=docker.io/library/rust:1.95-bookworm
+ARG BUILDER_IMAGE=docker.io/library/rust:1.100-bookworm
 # glibc and CA certificates, and no shell.
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 

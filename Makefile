@@ -39,7 +39,7 @@ lint-scripts: ## Lint and type-check all that is not Rust
 	$(tools) linters; mypy --strict --cache-dir "$$PULSE_CACHE/mypy" \
 		--python-executable "$$(scripts/tools.sh python)/python" $(call sources,*.py)
 	$(tools) node; biome lint --error-on-warnings $(call sources,*.mjs)
-	$(tools) node; tsc --noEmit --allowJs --checkJs --strict --module nodenext --target es2023 --types node \
+	$(tools) node; tsc --noEmit --allowJs --checkJs --strict --module nodenext --target esnext --types node \
 		--typeRoots "$$(scripts/tools.sh node)/../lib/node_modules/@types" $(call sources,*.mjs)
 	$(tools) linters; selene $(call sources,*.lua)
 	$(tools) linters; actionlint .github/workflows/*.yaml

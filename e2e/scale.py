@@ -54,7 +54,10 @@ def subscription(number: int, group: str, spec: Manifest) -> Manifest:
 def pools_of(count: int, pools: int, replicas: int) -> list[Manifest]:
     """Subscriptions with no sink, as `pulse import` writes them."""
     names = [f"service-{number}" for number in range(pools)]
-    members = [subscription(n, names[n % pools], {"workers": {"pool": names[n % pools]}}) for n in range(count)]
+    members = [
+        subscription(n, names[n % pools], {"workers": {"pool": names[n % pools]}})
+        for n in range(count)
+    ]
     return [manifest("PulseWorkerPool", name, {"replicas": replicas}) for name in names] + members
 
 
@@ -67,7 +70,9 @@ class Site:
 
     def kubectl(self, *args: str, stdin: str = "") -> str:
         command = ["kubectl", "--namespace", self.name, *args]
-        return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, text=True, check=True).stdout
+        return subprocess.run(
+            command, input=stdin, stdout=subprocess.PIPE, text=True, check=True
+        ).stdout
 
     def start_operator(self, image: str = IMAGE) -> None:
         self.stop_operator()
@@ -86,10 +91,17 @@ class Site:
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
 
     def wait_status(self, name: str, field: str, value: int) -> None:
-        self.kubectl("wait", f"psub/{name}", f"--for=jsonpath={{.status.{field}}}={value}", "--timeout=120s")
+        self.kubectl(
+            "wait", f"psub/{name}", f"--for=jsonpath={{.status.{field}}}={value}", "--timeout=120s"
+        )
 
     def publish(self, topic: str) -> None:
-        event = {"_id": str(uuid.uuid4()), "topic": topic, "data": {}, "createdAt": datetime.now(UTC)}
+        event = {
+            "_id": str(uuid.uuid4()),
+            "topic": topic,
+            "data": {},
+            "createdAt": datetime.now(UTC),
+        }
         SERVER[self.name]["orionjs.pulse.events"].insert_one(event | {"sequence": Timestamp(0, 0)})
 
     def operator_file(self, name: str) -> str:
@@ -99,11 +111,15 @@ class Site:
     def report_idle_load(self) -> None:
         def totals() -> tuple[float, float]:
             ticks = sum(map(int, self.operator_file("stat").split()[13:15]))
-            return ticks / os.sysconf("SC_CLK_TCK"), SERVER.admin.command("serverStatus")["network"]["numRequests"]
+            return ticks / os.sysconf("SC_CLK_TCK"), SERVER.admin.command("serverStatus")[
+                "network"
+            ]["numRequests"]
 
         before = totals()
         time.sleep(60)
-        cpu, commands = ((after - first) / 60 for first, after in zip(before, totals(), strict=True))
+        cpu, commands = (
+            (after - first) / 60 for first, after in zip(before, totals(), strict=True)
+        )
         report("the operator's CPU while all is quiet", cpu * 100, "% of a core")
         report("commands of the operator and the workers", commands, "a second")
         operations = SERVER.admin.aggregate([{"$currentOp": {"idleConnections": True}}])
@@ -111,7 +127,9 @@ class Site:
 
     def report_reactions(self, count: int) -> None:
         def store_version(name: str) -> None:
-            self.kubectl("patch", f"psub/{name}", "--type=merge", '--patch={"spec": {"configVersion": 1}}')
+            self.kubectl(
+                "patch", f"psub/{name}", "--type=merge", '--patch={"spec": {"configVersion": 1}}'
+            )
             self.wait_status(name, "configVersion", 1)
 
         def backlog_age(number: int) -> float:
@@ -121,10 +139,16 @@ class Site:
             return seconds_for(lambda: self.wait_status(name, "backlog.total", 1))
 
         with ThreadPoolExecutor(20) as threads:
-            report("an event shows in the backlog, slowest of 20", max(threads.map(backlog_age, range(20))), "s")
+            report(
+                "an event shows in the backlog, slowest of 20",
+                max(threads.map(backlog_age, range(20))),
+                "s",
+            )
         slowest = max(seconds_for(partial(store_version, f"topic-{n}")) for n in range(5))
         report("a new version is stored, with two runs of kubectl, slowest of 5", slowest, "s")
-        peak = next(line for line in self.operator_file("status").splitlines() if line.startswith("VmHWM"))
+        peak = next(
+            line for line in self.operator_file("status").splitlines() if line.startswith("VmHWM")
+        )
         report("the operator's peak memory", int(peak.split()[1]) * 1024 / 1e6, "MB")
 
 
@@ -134,7 +158,11 @@ def installed(name: str, manifests: list[Manifest]) -> Iterator[Site]:
     site.kubectl("create", "namespace", name)
     uri = SERVER_URI.replace("/?", f"/{name}?")
     site.kubectl("create", "secret", "generic", "mongodb", f"--from-literal=uri={uri}")
-    site.kubectl("create", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}))
+    site.kubectl(
+        "create",
+        "--filename=-",
+        stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}),
+    )
     site.start_operator()
     try:
         report("all are rolled out after", seconds_for(site.wait_rolled_out), "s")
@@ -161,7 +189,9 @@ def pools() -> None:
 
 def lone() -> None:
     """500 subscriptions with a Deployment each, and no pods."""
-    with installed("lone", [subscription(n, "lone", {"workers": {"replicas": 0}}) for n in range(500)]) as site:
+    with installed(
+        "lone", [subscription(n, "lone", {"workers": {"replicas": 0}}) for n in range(500)]
+    ) as site:
         site.report_idle_load()
         site.report_reactions(500)
 

@@ -60,15 +60,15 @@ group_lua() { conda_packages lua=5.1.5; }
 group_helm() { conda_packages kubernetes-helm=4.2.0 kubernetes-client=1.34.3; }
 
 group_python() {
-    conda_packages python=3.12.15 pip
+    conda_packages python=3.15.1 pip
     "$prefix/bin/python" -m pip install --quiet --root-user-action ignore \
-        pymongo==4.15.3 cloudevents==2.2.0 standardwebhooks==1.0.1 openapi-spec-validator==0.9.0
+        pymongo==4.20.3 cloudevents==2.2.0 standardwebhooks==1.4.2 openapi-spec-validator==0.9.0
 }
 
 group_node() {
-    conda_packages nodejs=22
+    conda_packages nodejs=26
     PATH=$prefix/bin:$PATH npm install --global --prefix "$prefix" --silent \
-        @biomejs/biome@2.6.12 typescript@7.1.2 @types/node@22.20.8
+        @biomejs/biome@2.6.12 typescript@7.1.2 @types/node@26.6.13
 }
 
 group_prometheus() {
@@ -84,8 +84,8 @@ group_rivals() {
     debian_packages nats-server
     expose nats-server
     use_tools node
-    npm install --prefix "$prefix/clients" --silent --ignore-scripts undici@6.29.2 \
-        @nats-io/jetstream@3.4.0 @nats-io/transport-node@3.5.0 graphile-worker@0.18.0 bullmq@6.9.0 ioredis@6.2.0
+    npm install --prefix "$prefix/clients" --silent --ignore-scripts undici@8.14.1 \
+        @nats-io/jetstream@3.4.0 @nats-io/transport-node@3.5.0 graphile-worker@0.18.0 bullmq@6.9.10 ioredis@6.2.0
 }
 
 group_cluster() {

@@ -208,7 +208,7 @@ impl Lab {
         let (deliveries, began) = (self.collection("deliveries"), Instant::now());
         while deliveries.estimated_document_count().await.unwrap() > 0 {
             assert!(
-                began.elapsed() < Duration::from_secs(600),
+                began.elapsed() < Duration::from_mins(10),
                 "the cleanup left deliveries behind"
             );
             sleep(Duration::from_secs(1)).await;

@@ -3,7 +3,7 @@ use std::{fmt::Display, time::Duration};
 use tokio::time::{Instant, sleep};
 
 /// Only a failing test waits this long, so it allows for a heavily loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_mins(3);
 
 /// Polls until `probe` returns `Ok`. A time-out shows its last `Err`: say there what you saw.
 pub async fn eventually<T, E: Display>(

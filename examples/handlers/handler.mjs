@@ -1,4 +1,4 @@
-// A Pulse handler in Node, with the standard library alone.
+// A Pulse handler in Node 26, with the standard library alone.
 //
 // Usage: node handler.mjs [PORT]
 

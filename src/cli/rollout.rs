@@ -69,7 +69,7 @@ enum Command {
 }
 
 /// How long a running operator may need to act on a request, a change of leader included.
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(60);
+const OPERATOR_PATIENCE: Duration = Duration::from_mins(1);
 const POLL: Duration = Duration::from_millis(500);
 /// Reading all resources costs the API server more.
 const POLL_OF_ALL: Duration = Duration::from_secs(2);
@@ -114,7 +114,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
                 timeout.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
             let follow = async {
                 let Some(name) = &name else {
-                    let namespace = Some(&*namespace).filter(|_| !all_namespaces);
+                    let namespace = (!all_namespaces).then_some(&*namespace);
                     return follow_all(&client, namespace, !no_wait).await;
                 };
                 let (kind, name) = parse_name(name)?;

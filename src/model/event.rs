@@ -10,7 +10,7 @@ use super::{EventId, Invalid, json};
 /// MongoDB's 16 MiB, less room for the command around the document.
 pub const MAX_EVENT_BYTES: usize = 16 * 1024 * 1024 - 16 * 1024;
 
-pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+pub const DEFAULT_EVENT_RETENTION: Duration = Duration::from_hours(168);
 
 /// True in the last tenth of an event's life: 17 hours, of the default 7 days.
 pub fn is_near_expiry(published: DateTime, expires: DateTime, now: DateTime) -> bool {

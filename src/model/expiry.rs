@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{DEFAULT_EVENT_RETENTION, Position, is_near_expiry};
 
 /// A loss counts as a current problem for this long after it last grew.
-pub const LOSS_IS_RECENT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
+pub const LOSS_IS_RECENT_FOR: Duration = Duration::from_hours(24);
 /// Checks that are no further apart than this show that one of our processes ran all the time.
 /// This matters only where the retention is shorter than the gap, since no other event can be
 /// published and expire within it. Without it, such a topic would raise an alarm even while quiet.

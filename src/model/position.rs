@@ -5,7 +5,7 @@ use bson::{DateTime, Timestamp};
 use super::EventId;
 
 /// How long after its stamp an event may commit and still be delivered, by default.
-pub const SETTLE_LAG: std::time::Duration = std::time::Duration::from_secs(120);
+pub const SETTLE_LAG: std::time::Duration = std::time::Duration::from_mins(2);
 
 /// Events are ordered by the sequence that the server stamped on them, then by id.
 #[derive(

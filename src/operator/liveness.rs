@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 /// Each resource is reconciled about once a minute or more often. The margin is for a large number
 /// of resources that queue for one slow database.
-const STUCK_AFTER: Duration = Duration::from_secs(600);
+const STUCK_AFTER: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Liveness {

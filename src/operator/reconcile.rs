@@ -29,7 +29,7 @@ const POLL_PER_RESOURCE: Duration = Duration::from_millis(30);
 const LONGEST_POLL: Duration = Duration::from_secs(8);
 /// A status whose position alone has moved is written at the uncapped interval, up to this one. That
 /// spares the API server when there are many resources.
-const LONGEST_POSITION_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_POSITION_WAIT: Duration = Duration::from_mins(1);
 
 /// A kind of resource that the operator reconciles.
 pub trait Reconciled: Kind + PulseResource {

@@ -8,7 +8,7 @@ use super::connections::SendError;
 use crate::model::{Cause, Failure, Verdict};
 
 /// A mistaken `Retry-After` must not park an event until it expires.
-const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(600);
+const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(10);
 
 /// What of these header values an answer may repeat, longest first: each whole, its last word, which
 /// follows a scheme such as Bearer, and the longer parts of one such as `a=…; b=…`.

@@ -21,7 +21,7 @@ const BEFORE_OPENING: Duration = Duration::from_millis(50);
 const BETWEEN_OPENINGS: Duration = Duration::from_secs(1);
 const AFTER_FAILURE: Duration = Duration::from_secs(10);
 /// Polling serves an account that may not open a stream, so that is no fault.
-const AFTER_REFUSAL: Duration = Duration::from_secs(600);
+const AFTER_REFUSAL: Duration = Duration::from_mins(10);
 
 /// What one subscription hears of its topic.
 #[derive(Default)]

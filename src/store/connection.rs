@@ -30,7 +30,7 @@ const MAJORITY_TIMEOUT: Duration = Duration::from_secs(15);
 /// As in other drivers. With this one's ten, writes that wait for a majority hold up lock renewals.
 const POOL_SIZE: u32 = 100;
 /// What a burst has opened is closed again.
-const LONGEST_IDLE: Duration = Duration::from_secs(120);
+const LONGEST_IDLE: Duration = Duration::from_mins(2);
 
 /// How to reach one Pulse installation.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -244,6 +244,8 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[test]
@@ -270,7 +272,7 @@ mod tests {
     fn a_uri_saved_by_an_editor_names_the_same_database() {
         let saved = Connection::new("\u{feff}mongodb://db/app\r\n");
         assert_eq!(saved.database_name().unwrap(), "app");
-        assert!(matches!(Connection::new("mongodb://db").database_name(), Err(Error::NoDatabase)));
+        assert_matches!(Connection::new("mongodb://db").database_name(), Err(Error::NoDatabase));
     }
 
     #[test]
@@ -284,7 +286,7 @@ mod tests {
             let own = Connection::new(uri);
             assert_eq!(own.database_name().unwrap(), "app");
             let foreign = Connection { allow_ambient_credentials: false, ..own };
-            assert!(matches!(foreign.database_name(), Err(Error::AmbientCredentials(_))), "{uri}");
+            assert_matches!(foreign.database_name(), Err(Error::AmbientCredentials(_)), "{uri}");
         }
     }
 }

@@ -33,7 +33,7 @@ const ROUND_BYTES: usize = 4 * READ_BUDGET_BYTES;
 
 /// How long a copy is kept while it is not known when its delivery will go. A delivery can be deleted
 /// without its copies, and nothing but their own expiry removes them then.
-const LIFETIME_IF_UNKNOWN: Duration = Duration::from_secs(90 * 24 * 60 * 60);
+const LIFETIME_IF_UNKNOWN: Duration = Duration::from_hours(2160);
 
 fn copies_of<'a>(key: &SubscriptionKey, ids: impl IntoIterator<Item = &'a EventId>) -> Document {
     let ids: Vec<EventId> =

@@ -22,7 +22,7 @@ use crate::model::{
 };
 
 /// Half of the settle lag, so that the deliveries made since one check are still there at the next.
-pub const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+pub const EXPIRY_CHECK_INTERVAL: Duration = Duration::from_mins(1);
 
 pub(super) const EXPIRY_CHECK: &str = "expiryCheck";
 const EXPIRED: &str = "expired";

@@ -23,7 +23,7 @@ use super::{Connection, Error, Result, connection::guarantees};
 /// Longer than the waits for a server and for a majority, whose errors say more.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(20);
 /// For a count that a person has asked for, which may read a whole topic.
-pub(super) const LONG_CALL_DEADLINE: Duration = Duration::from_secs(600);
+pub(super) const LONG_CALL_DEADLINE: Duration = Duration::from_mins(10);
 
 /// A client that cannot be replaced takes no inserts while those past their deadline hold this much.
 const MOST_ABANDONED_BYTES: usize = 32 << 20;
@@ -161,6 +161,8 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     #[tokio::test]
@@ -180,7 +182,7 @@ mod tests {
                 Ok(())
             };
             let call = link.call_holding(link.pool(), deadline, MOST_ABANDONED_BYTES / 2, blocked);
-            assert!(matches!(call.await, Err(Error::NoAnswer(_))));
+            assert_matches!(call.await, Err(Error::NoAnswer(_)));
         }
         assert_eq!((answered(1).await, answered(0).await), (false, true));
         unblock.cancel();

@@ -15,7 +15,7 @@ use super::{
 use crate::model::WorkerId;
 
 /// Node counts as active for this long after it was seen.
-const ACTIVE_FOR: Duration = Duration::from_secs(300);
+const ACTIVE_FOR: Duration = Duration::from_mins(5);
 
 impl Subscription {
     pub(super) fn node_last_led(&self, now: DateTime) -> Option<DateTime> {

@@ -35,7 +35,7 @@ const MOST_PAGES: usize = 20;
 const MOST_QUESTIONS: usize = 500;
 /// Events on different shards can have the same stamp, and one of them may commit late. Asking for such
 /// an event doubles the cost, so that is left out once the stamp is this old.
-const LONGEST_LATE_COMMIT: Duration = Duration::from_secs(3600);
+const LONGEST_LATE_COMMIT: Duration = Duration::from_hours(1);
 
 /// The kinds of delivery that can be asked for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

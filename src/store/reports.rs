@@ -15,7 +15,7 @@ use super::{
 use crate::model::{LatestAnswers, SubscriptionKey, Trouble, WorkerId};
 
 /// Three times the longest wait between two reports.
-const REPORT_LIFETIME: Duration = Duration::from_secs(60);
+const REPORT_LIFETIME: Duration = Duration::from_mins(1);
 
 /// Its answer is whether all of the reports were there.
 pub(super) type Renewals = SharedQuery<WorkerId, bool>;

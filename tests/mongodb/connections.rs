@@ -73,7 +73,7 @@ async fn an_unconfirmed_claim_is_handed_back_and_a_lost_outcome_is_written_again
     let server = Servers::replica_set(1).await;
     let (db, inbox) = (TestDb::on(&server.uri).await, Inbox::default());
     let mut listener = quick().max_retries(0);
-    listener.tuning.lock_timeout = Duration::from_secs(3600);
+    listener.tuning.lock_timeout = Duration::from_hours(1);
     let id = db.publish(0..1).await.remove(0);
     db.discover_only(listener.clone(), &id).await;
     let fail_updates = async |times: i32, mut how: Document| {

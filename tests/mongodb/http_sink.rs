@@ -1,6 +1,7 @@
 //! The HTTP sink: its requests, and what it makes of each answer.
 
 use std::{
+    assert_matches,
     convert::Infallible,
     fs,
     path::Path,
@@ -86,7 +87,7 @@ async fn each_answer_has_its_outcome() {
         assert_eq!(verdict(&url, n).await, Verdict::Success, "{n}");
     }
     for n in [400, 413, 415, 422] {
-        assert!(matches!(verdict(&url, n).await, Verdict::Reject(_)), "{n}");
+        assert_matches!(verdict(&url, n).await, Verdict::Reject(_), "{n}");
     }
     for n in [301, 307, 401, 404, 408, 429, 500, 502, 503, 504] {
         let Verdict::Retry { failure, after, cause } = verdict(&url, n).await else {
@@ -431,7 +432,7 @@ impl OfficialSink {
     }
 
     async fn next_line(&mut self) -> Value {
-        let line = tokio::time::timeout(Duration::from_secs(120), self.lines.next_line()).await;
+        let line = tokio::time::timeout(Duration::from_mins(2), self.lines.next_line()).await;
         serde_json::from_str(&line.unwrap().unwrap().unwrap()).unwrap()
     }
 

@@ -77,7 +77,7 @@ fn listeners() -> [Listener; 4] {
         let mut listener = Listener { topic: topic.into(), ..settling_in(Duration::from_secs(4)) };
         listener.tuning.lock_timeout = Duration::from_secs(3);
         // Shorter than the events' retention, so that finished deliveries are held.
-        listener.tuning.history_retention = Some(Duration::from_secs(3600));
+        listener.tuning.history_retention = Some(Duration::from_hours(1));
         listener
     });
     // Small, so that most batches succeed. Failures in a row would be taken for an outage.

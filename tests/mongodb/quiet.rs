@@ -116,7 +116,7 @@ async fn one_stream_wakes_subscriptions_that_would_not_poll_and_follows_a_new_on
     let pulse = db.pulse().await;
     let subscribe = async |topic| {
         let mut listener = Listener::new(topic).from_earliest();
-        listener.tuning.poll_interval = std::time::Duration::from_secs(3600);
+        listener.tuning.poll_interval = std::time::Duration::from_hours(1);
         inbox.accept_all(&pulse, listener).await;
     };
     subscribe("a").await;

@@ -35,7 +35,7 @@ async fn the_limit_belongs_to_the_version_that_stored_it() {
         stored.map(|it| it.settings.retry.max_delay_ms)
     };
     let plain = |version| quick().config_version(version);
-    let limited = |version| plain(version).retry_max_delay(Duration::from_secs(60));
+    let limited = |version| plain(version).retry_max_delay(Duration::from_mins(1));
     assert_eq!(declare(limited(1)).await.unwrap(), Some(60_000.0));
     let conflict = declare(plain(1)).await.unwrap_err().to_string();
     assert!(conflict.contains("retryMaxDelayMs is none (stored: 60000)"), "{conflict}");

@@ -1,6 +1,6 @@
 //! The HTTP sink's connections: when a call is sent again, and when connections are replaced.
 
-use std::{sync::Arc, time::Duration};
+use std::{assert_matches, sync::Arc, time::Duration};
 
 use axum::http::StatusCode;
 use bson::doc;
@@ -49,7 +49,7 @@ impl ScriptedSink {
             let _stopped = stopped.clone().drop_guard();
             // Declared after the guard, so that it is closed before the guard says so.
             let listener = listener;
-            for connection in 0.. {
+            for connection in 0..usize::MAX {
                 let stream = TokioIo::new(listener.accept().await.unwrap().0);
                 let (seen, crash, stopped) = (seen.clone(), crash.clone(), stopped.clone());
                 let answer = service_fn(move |_| {
@@ -199,7 +199,7 @@ async fn a_call_that_times_out_closes_its_connection() {
     let options = SinkOptions::new(format!("http://{}/", listener.local_addr().unwrap()));
     let sink = HttpSink::new(&SinkOptions { timeout: Duration::from_secs(2), ..options }).unwrap();
     let verdict = call(&sink, 0, false).await;
-    assert!(matches!(verdict, Verdict::Retry { cause: Cause::Timeout, .. }), "{verdict:?}");
+    assert_matches!(verdict, Verdict::Retry { cause: Cause::Timeout, .. });
     let (mut stream, _) = listener.accept().await.unwrap();
     while stream.read_u8().await.unwrap() != b'}' {}
     wait_until_closed(stream).await;
@@ -218,7 +218,7 @@ async fn pods_that_join_a_service_during_a_backlog_get_calls() {
     let endpoints = Arc::new(Mutex::new(vec![pods[0].address]));
     let current = endpoints.clone();
     let _service = AbortOnDropHandle::new(tokio::spawn(async move {
-        for connection in 0.. {
+        for connection in 0..usize::MAX {
             let (mut client, _) = service.accept().await.unwrap();
             let endpoints = current.lock().clone();
             let mut pod =

@@ -242,7 +242,7 @@ async fn a_replica_takes_over_from_a_leader_that_keeps_failing_or_dies_in_a_tran
 async fn delivery_goes_on_after_the_events_collection_is_dropped() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let mut listener = quick();
-    listener.tuning.cleanup_interval = Duration::from_secs(3600);
+    listener.tuning.cleanup_interval = Duration::from_hours(1);
     let pulse = db.pulse().await;
     inbox.accept_all(&pulse, listener).await;
     db.publish(0..1).await;

@@ -1,5 +1,7 @@
 //! A standalone server, and a sharded cluster.
 
+use std::assert_matches;
+
 use bson::doc;
 use pulse::{Error, Received};
 
@@ -11,7 +13,7 @@ async fn a_standalone_server_refuses_batches_and_runs_the_rest() {
     let (db, inbox) = (TestDb::on(&server.uri).await, Inbox::default());
     let pulse = db.pulse().await;
     let refused = pulse.subscribe_batch(TOPIC, 10, async |_: Vec<Received<()>>| Ok(())).await;
-    assert!(matches!(refused, Err(Error::BatchesNeedTransactions)), "{refused:?}");
+    assert_matches!(refused, Err(Error::BatchesNeedTransactions));
     assert_eq!(db.count("subscriptions", doc! {}).await, 0);
 
     let mut with_change_stream = quick_on("c");

@@ -14,7 +14,7 @@ use crate::{
 
 const COUNT_LIMIT: u64 = 10_000;
 /// Events that last less would not outlive an ordinary incident.
-const SHORTEST_RETENTION: Duration = Duration::from_secs(3600);
+const SHORTEST_RETENTION: Duration = Duration::from_hours(1);
 
 fn at_least(count: u64) -> String {
     if count >= COUNT_LIMIT { format!("{count} or more") } else { count.to_string() }

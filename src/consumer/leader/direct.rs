@@ -17,7 +17,7 @@ use crate::{
 /// Covers an insert that Node began just before its lease ended, and a small difference of the clocks.
 const AFTER_NODE_LEASE: Duration = Duration::from_secs(2);
 /// A Node lease that seems to last longer was written with a clock that is ahead.
-const LONGEST_NODE_LEASE: Duration = Duration::from_secs(60);
+const LONGEST_NODE_LEASE: Duration = Duration::from_mins(1);
 /// The open deliveries are expected to run out while the earliest of them changes this often.
 const ENDING_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -292,7 +292,7 @@ pub(super) struct Finding<'a> {
 mod tests {
     use super::*;
 
-    const LAG: Duration = Duration::from_secs(120);
+    const LAG: Duration = Duration::from_mins(2);
 
     fn positions(numbers: impl IntoIterator<Item = u32>) -> Vec<Position> {
         let position = |number: u32| Position {

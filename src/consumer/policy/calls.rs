@@ -11,7 +11,7 @@ pub(in crate::consumer) type CallNumber = u64;
 const MOST_REMEMBERED: usize = 4096;
 /// The bounds of the time for which a decision waits for a call that is still running.
 const LEAST_PATIENCE: Duration = Duration::from_secs(30);
-const MOST_PATIENCE: Duration = Duration::from_secs(600);
+const MOST_PATIENCE: Duration = Duration::from_mins(10);
 
 #[derive(Debug, Default, Clone, Copy)]
 pub(super) struct Answers {

@@ -30,7 +30,7 @@ const ENOUGH_SUCCESSES: usize = 3;
 /// where rows of failures have turned out to be ordinary, as when one tenant's events all fail.
 const FAILURES_IN_A_ROW: [usize; 2] = [5, 16];
 /// How long the finding holds that the events before some position are bad.
-const BAD_RUN_LIFETIME: Duration = Duration::from_secs(600);
+const BAD_RUN_LIFETIME: Duration = Duration::from_mins(10);
 
 pub(super) enum Finding {
     NotYet,

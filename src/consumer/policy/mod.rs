@@ -42,7 +42,7 @@ use crate::model::{
 };
 
 /// For this long after an event's first failure, an answer that says "busy" uses no retry.
-pub(super) const BUSY_GRACE: Duration = Duration::from_secs(600);
+pub(super) const BUSY_GRACE: Duration = Duration::from_mins(10);
 
 /// One moment, on both of the clocks that matter.
 #[derive(Debug, Clone, Copy)]

@@ -26,7 +26,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const SUCCESSES_THAT_END_IT: u32 = 4;
 /// With no success for this long, one probe uses an attempt. Otherwise a bad event that is taken for
 /// an outage would hold up the events behind it for ever.
-const CHARGE_INTERVAL: Duration = Duration::from_secs(600);
+const CHARGE_INTERVAL: Duration = Duration::from_mins(10);
 
 /// Under ordering, bad events at the head of every key would leave nothing else to probe with. So this
 /// many of the events that were found to be bad before the outage go on using their retries.

@@ -11,7 +11,7 @@ use crate::model::{Blame, Cause, Failing, Failure, OpenDelivery, Outcome, Settin
 const JITTER: f64 = 0.1;
 /// The bounds of the wait after a failure that used no retry, while other events flow.
 const SHORTEST_FREE_WAIT: Duration = Duration::from_millis(100);
-const LONGEST_FREE_WAIT: Duration = Duration::from_secs(60);
+const LONGEST_FREE_WAIT: Duration = Duration::from_mins(1);
 
 pub(super) struct FailedCall {
     pub attempt: Attempt,
@@ -123,7 +123,7 @@ impl Backoff {
 /// `random` is from 0 to 1.
 fn due(from: DateTime, wait: Duration, random: f64) -> DateTime {
     /// Keeps the longest schedule that is allowed within the dates that Node can read.
-    const MOST_JITTER: Duration = Duration::from_secs(3600);
+    const MOST_JITTER: Duration = Duration::from_hours(1);
     let jitter = wait.mul_f64(JITTER * random).min(MOST_JITTER);
     from.saturating_add_duration(wait.saturating_add(jitter))
 }

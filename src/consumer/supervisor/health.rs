@@ -12,7 +12,7 @@ use crate::store::CALL_DEADLINE;
 const LONGEST_ROUND: Duration = CALL_DEADLINE.saturating_mul(9);
 /// The supervisor starts its tasks again after a crash. This many in this time show that it is no use.
 const CRASHES: usize = 3;
-const CRASH_WINDOW: Duration = Duration::from_secs(600);
+const CRASH_WINDOW: Duration = Duration::from_mins(10);
 
 pub(super) struct Health {
     last_round: Mutex<Instant>,

@@ -22,7 +22,7 @@ use crate::store::{self, CALL_DEADLINE, Connection, Error, Overview, Store};
 /// Each takes a connection, and the polls of many resources need no more.
 const CALLS_IN_FLIGHT: usize = 6;
 /// Longer than any wait between two passes over many resources.
-const UNUSED_AFTER: Duration = Duration::from_secs(120);
+const UNUSED_AFTER: Duration = Duration::from_mins(2);
 
 /// The reason of the problem when MongoDB does not answer.
 pub const UNREACHABLE: &str = "DatabaseUnreachable";

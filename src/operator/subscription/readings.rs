@@ -89,7 +89,7 @@ async fn describe(
 
 pub fn report(report: &WorkerReport, now: DateTime) -> plan::Report {
     const MAX_ERROR_CHARACTERS: usize = 300;
-    const LATELY: Duration = Duration::from_secs(60);
+    const LATELY: Duration = Duration::from_mins(1);
     let shortened = |error: &String| error.chars().take(MAX_ERROR_CHARACTERS).collect();
     let trouble = report.sink_trouble(now);
     let error = trouble.or(report.rejecting.as_ref()).map(|it| &it.cause);

@@ -131,7 +131,7 @@ async fn a_quiet_subscription_that_node_served_raises_no_alarm() {
     db.consume_all(quick(), |_| false).await;
     db.expire(&ids).await;
     db.unattended_for(10).await;
-    let until = DateTime::now().saturating_add_duration(Duration::from_secs(3600));
+    let until = DateTime::now().saturating_add_duration(Duration::from_hours(1));
     let node = doc! {"$set": {"discoveryLockToken": "node", "discoveryLockedUntil": until}};
     db.collection("subscriptions").update_one(doc! {}, node).await.unwrap();
     assert_eq!(db.expired().await, Value::Null);

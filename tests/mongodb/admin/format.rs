@@ -168,7 +168,7 @@ async fn every_kind_of_document_that_we_write_keeps_to_the_stored_format() {
         .subscribe(&pulse, quick().max_retries(12).retry_backoff_multiplier(1.0), answer)
         .await;
     Inbox::default().accept_all(&pulse, super::batched(quick_on("batches"), 5)).await;
-    let slow = quick_on("slow").retry_delay(Duration::from_secs(3600));
+    let slow = quick_on("slow").retry_delay(Duration::from_hours(1));
     Inbox::default().subscribe(&pulse, slow, async |_| Err("later".into())).await;
     db.publish_to("slow", 0..1).await;
     for (status, count) in

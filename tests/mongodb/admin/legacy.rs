@@ -82,7 +82,7 @@ async fn a_topic_with_none_is_probed_once_and_never_polled_for_them() {
     db.db.run_command(doc! {"profile": 2}).await.unwrap();
     let (pulse, inbox) = (db.pulse().await, Inbox::default());
     let mut listener = quick();
-    listener.tuning.cleanup_interval = Duration::from_secs(3600);
+    listener.tuning.cleanup_interval = Duration::from_hours(1);
     inbox.accept_all(&pulse, listener).await;
     let profile = db.db.collection::<bson::Document>("system.profile");
     let count = async |filter| profile.count_documents(filter).await.unwrap();

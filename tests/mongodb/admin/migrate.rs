@@ -109,7 +109,7 @@ async fn nothing_is_touched_before_yes_and_then_only_what_is_named() {
 async fn each_sign_of_a_live_old_worker_refuses_its_subscription_alone() {
     let db = load("4.5.9").await;
     let (now, later) =
-        (db.store.now(), db.store.now().saturating_add_duration(Duration::from_secs(600)));
+        (db.store.now(), db.store.now().saturating_add_duration(Duration::from_mins(10)));
     let set = async |suffix, filter, fields| {
         assert!(
             db.collection(suffix)
@@ -130,7 +130,7 @@ async fn each_sign_of_a_live_old_worker_refuses_its_subscription_alone() {
     let led = doc! {"discoveryLockToken": uuid::Uuid::now_v7().to_string(), "discoveryLockedUntil": later};
     set("subscriptions", doc! {"consumerGroup": "mailer"}, led).await;
     // This leader has made old deliveries. That of mailer/order.created has not: it is an upgraded one.
-    let fresh = doc! {"createdAt": now.saturating_add_duration(Duration::from_secs(300))};
+    let fresh = doc! {"createdAt": now.saturating_add_duration(Duration::from_mins(5))};
     set("deliveries", doc! {"consumerGroup": "mailer", "topic": "stock.changed"}, fresh).await;
 
     let ran = db.run(&["migrate", "--yes"]).await.fails("3 subscriptions cannot be migrated yet");

@@ -32,7 +32,7 @@ async fn a_leader_works_through_pending_deliveries_without_waiting_for_a_poll() 
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     db.discover_only(quick(), &db.publish(0..900).await[899]).await;
     let (pulse, mut listener) = (db.pulse().await, quick());
-    listener.tuning.poll_interval = Duration::from_secs(3600);
+    listener.tuning.poll_interval = Duration::from_hours(1);
     let slowly = async |_| {
         tokio::time::sleep(Duration::from_millis(fastrand::u64(20..60))).await;
         Ok(())
@@ -124,7 +124,7 @@ async fn a_handler_whose_lock_was_reaped_cannot_end_the_next_claim() {
     let id = db.publish(0..1).await.remove(0);
     let (stale, release_stale) = (db.pulse().await, CancellationToken::new());
     let mut never_renews = quick();
-    never_renews.tuning.lock_timeout = Duration::from_secs(3600);
+    never_renews.tuning.lock_timeout = Duration::from_hours(1);
     let stopping = inbox.hold_until(&stale, never_renews, &release_stale).await;
     db.wait_status("v2-processing", 1).await;
     let stopped = tokio::spawn(async move { stopping.unsubscribe().await });

@@ -135,7 +135,7 @@ async fn a_short_retention_starts_only_once_the_mark_has_passed() {
         let time = |name| *delivery.get_datetime(name).unwrap();
         time("expiresAt").saturating_duration_since(time("endedAt"))
     };
-    let hour = Duration::from_secs(3600);
+    let hour = Duration::from_hours(1);
     for lag in [hour, Duration::ZERO] {
         let (pulse, mut listener) = (db.pulse().await, settling_in(lag));
         listener.tuning.history_retention = Some(hour);
@@ -197,7 +197,7 @@ async fn a_change_stream_wakes_a_worker_that_would_not_poll() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let (pulse, mut listener) = (db.pulse().await, quick_on("$topic"));
     listener.tuning.change_stream = true;
-    listener.tuning.poll_interval = Duration::from_secs(3600);
+    listener.tuning.poll_interval = Duration::from_hours(1);
     inbox.accept_all(&pulse, listener).await;
     // Without an open stream it would poll, and pass all the same.
     let open_streams = [

@@ -63,7 +63,7 @@ async fn an_index_under_its_older_name_is_accepted() {
 async fn a_running_worker_rebuilds_a_dropped_index() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let pulse = db.pulse().await;
-    inbox.accept_all(&pulse, settling_in(Duration::from_secs(120))).await;
+    inbox.accept_all(&pulse, settling_in(Duration::from_mins(2))).await;
     db.publisher().await;
     db.collection("events").drop_index("pulse_events_topic_sequence_id").await.unwrap();
     db.publish(0..3).await;

@@ -1,6 +1,7 @@
 //! Publishing, fairness between subscriptions, pausing and closing.
 
 use std::{
+    assert_matches,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::SeqCst},
@@ -55,7 +56,7 @@ async fn publishing_an_id_again_stores_nothing_and_fails_no_other_publish() {
     assert!(repeats.iter().all(Result::is_ok));
     let (taken, fresh) =
         tokio::join!(pulse.publish_event(event("other", 1)), pulse.publish(TOPIC, &1));
-    assert!(matches!(taken, Err(Error::EventIdTaken(_))) && fresh.is_ok());
+    assert_matches!((taken, fresh), (Err(Error::EventIdTaken(_)), Ok(_)));
     assert_eq!(
         db.count("events", doc! {"sequence": {"$gt": bson::Timestamp { time: 1, increment: 0 }}})
             .await,
@@ -196,7 +197,7 @@ async fn a_handler_can_close_its_own_client() {
     db.wait_status("v2-success", 1).await;
     pulse.close().await;
     assert_eq!(inbox.calls().len(), 1);
-    assert!(matches!(pulse.publish(TOPIC, &1).await, Err(Error::Closed)));
+    assert_matches!(pulse.publish(TOPIC, &1).await, Err(Error::Closed));
 }
 
 #[tokio::test]

@@ -152,7 +152,7 @@ async fn a_failing_key_that_fills_the_look_ahead_is_reported() {
     publish_keyed(&db, 0..1500, |n| u32::from(n == 5)).await;
     let pulse = db.pulse().await;
     let stall_first = async |event: Received<Numbered>| match event.data.n {
-        0 => Err(HandlerError::retry_after(Duration::from_secs(600), "later")),
+        0 => Err(HandlerError::retry_after(Duration::from_mins(10), "later")),
         _ => Ok(()),
     };
     let subscription = inbox.subscribe(&pulse, by_key(), stall_first).await;

@@ -130,7 +130,7 @@ async fn no_fault_loses_repeats_or_reorders_an_event() {
         };
         tokio::join!(publish(&mut lanes), inject);
         evidence.lock().faults.push(began..Instant::now() + LOCK_TIMEOUT);
-        if last_read.elapsed() > Duration::from_secs(60) {
+        if last_read.elapsed() > Duration::from_mins(1) {
             read_deliveries(&db, &evidence).await;
             last_read = Instant::now();
         }
