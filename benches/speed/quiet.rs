@@ -49,7 +49,7 @@ async fn measure(start: impl FnOnce(&str, &[&str], &str) -> Option<Process>) -> 
 pub async fn quiet(table: &mut Table) {
     let mut results = Vec::new();
     for binary in Binary::all() {
-        let spec = |url: &str| json!({"sink": {"url": url}});
+        let spec = |url: &str| json!({"sink": {"url": url}, "offsetReset": "latest"});
         let quiet = measure(|uri, topics, url| Some(binary.worker(uri, topics, &spec(url))));
         results.extend(quiet.await.map(|quiet| (binary.name, quiet)));
     }

@@ -207,9 +207,16 @@ impl Store {
         }
         let document = RawDocumentBuf::try_from(&document)?;
         match self.subscriptions.call(|it| async move { it.insert_one(document).await }).await {
-            Err(error) if !error.is_duplicate_key() => Err(error),
-            _ => self.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone())),
+            Err(error) if !error.is_duplicate_key() => return Err(error),
+            Ok(_) if start == Some(&server_time) => {
+                // Each field got a time of its own, and a leader would sweep the gap for minutes.
+                let close_gap = doc! {"$set": {SETTLED.0: format!("${}", CURSOR.0)}};
+                self.update_subscription(key, super::lease::held_by(&token), vec![close_gap])
+                    .await?;
+            }
+            _ => {}
         }
+        self.subscription(key).await?.ok_or_else(|| Error::NoSubscription(key.clone()))
     }
 
     /// Stores `settings` if the stored version is still `expected_version`; `None` if it is not.

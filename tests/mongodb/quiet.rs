@@ -139,13 +139,14 @@ async fn a_topic_that_joins_the_stream_costs_the_others_no_query_of_their_own() 
     let mut join = async || {
         joined += 1;
         let topic = format!("topic-{joined}");
-        let mut listener = Listener::new(&topic);
-        listener.tuning.settle_lag = std::time::Duration::from_millis(200);
-        inbox.accept_all(&pulse, listener).await;
+        inbox.accept_all(&pulse, Listener::new(&topic)).await;
         topic
     };
     join().await;
-    // The first topic has reads of its own until the time before its start has settled.
+    let first = &db.find("subscriptions", doc! {}).await[0];
+    let [settled, cursor] = ["settledSequence", "cursorSequence"].map(|it| first.get(it).unwrap());
+    assert_eq!(settled, cursor, "a new subscription has something to sweep");
+    // The first topic has reads of its own at its start.
     eventually("a join during which the first topic is not read alone", async || {
         let commands = commands_during(&db, async {
             let topic = join().await;
