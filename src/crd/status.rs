@@ -207,7 +207,7 @@ pub struct RolloutStatus {
     /// A hash of the fields of `spec` that made `revision`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spec_hash: Option<String>,
-    /// The same for the stable revision.
+    /// A hash of the fields of `spec` that made `stableRevision`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stable_spec_hash: Option<String>,
     /// The stable revision's pod template, or its entry of `pools`, as JSON. The workers are put right from it.

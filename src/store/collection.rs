@@ -6,7 +6,7 @@ use bson::{Document, RawDocument, RawDocumentBuf};
 use futures::{FutureExt, TryStreamExt, future::BoxFuture};
 use mongodb::{
     Database,
-    options::{FindOptions, Hint, ReadConcern, UpdateModifications},
+    options::{FindOptions, Hint, ReadConcern},
     raw_batch_cursor::{RawBatch, RawBatchCursor},
 };
 
@@ -60,10 +60,9 @@ impl Collection {
     pub async fn update_many(
         &self,
         filter: Document,
-        update: impl Into<UpdateModifications>,
+        update: Document,
         index: Keys,
     ) -> Result<u64> {
-        let update = update.into();
         let updated =
             self.call(|it| async move { it.update_many(filter, update).hint(index.hint()).await });
         Ok(updated.await?.matched_count)

@@ -117,17 +117,32 @@ impl Store {
     }
 
     /// A renewal that was blocked can be carried out after a newer one, and must not shorten the lease.
-    fn renewal(&self) -> Vec<Document> {
-        let [end, latest] =
-            [LEASE_DURATION, LONGEST_LEASE].map(|time| self.now().saturating_add_duration(time));
-        let stored = "$discoveryLockedUntil";
-        let end = doc! {"$cond": [{"$gt": [stored, latest]}, end, {"$max": [stored, end]}]};
-        vec![doc! {"$set": {"discoveryLockedUntil": end}}]
+    fn renewal(&self) -> Document {
+        doc! {"$max": {"discoveryLockedUntil": self.now().saturating_add_duration(LEASE_DURATION)}}
     }
 
     /// The same, within this time and together with the other leases of this store. It also returns when
     /// the write was sent.
     pub(crate) async fn renew_lease_within(
+        &self,
+        key: &SubscriptionKey,
+        token: &LockToken,
+        time: Duration,
+    ) -> Result<Option<(Instant, Subscription)>> {
+        let renewed = self.renew_together_or_alone(key, token, time).await?;
+        // After the server's clock has been set back, the lease lasts so long that it looks free.
+        if let Some(end) = renewed.as_ref().and_then(|(_, stored)| stored.lease.until)
+            && end.saturating_duration_since(self.now()) > LONGEST_LEASE
+        {
+            let unchanged = merged(held_by(token), doc! {"discoveryLockedUntil": end});
+            let usual_end = self.now().saturating_add_duration(LEASE_DURATION);
+            let shorten = doc! {"$set": {"discoveryLockedUntil": usual_end}};
+            self.update_subscription(key, unchanged, shorten).await?;
+        }
+        Ok(renewed)
+    }
+
+    async fn renew_together_or_alone(
         &self,
         key: &SubscriptionKey,
         token: &LockToken,

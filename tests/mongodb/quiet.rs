@@ -1,5 +1,7 @@
 //! Many quiet subscriptions in one process share their queries, and miss nothing by it.
 
+use std::time::Duration;
+
 use bson::{DateTime, Document, doc};
 use futures::{StreamExt, TryStreamExt, future::join_all};
 use pulse::{Listener, model::SubscriptionKey};
@@ -116,7 +118,7 @@ async fn one_stream_wakes_subscriptions_that_would_not_poll_and_follows_a_new_on
     let pulse = db.pulse().await;
     let subscribe = async |topic| {
         let mut listener = Listener::new(topic).from_earliest();
-        listener.tuning.poll_interval = std::time::Duration::from_hours(1);
+        listener.tuning.poll_interval = Duration::from_hours(1);
         inbox.accept_all(&pulse, listener).await;
     };
     subscribe("a").await;
@@ -205,4 +207,15 @@ async fn a_subscription_whose_document_is_locked_costs_the_others_no_lease() {
     });
     let ends: Vec<_> = ends.take(3).try_collect().await.unwrap();
     assert!(ends.is_sorted(), "a lease was shortened: {ends:?}");
+
+    // A lease from before the server's clock was set back is the only one to be shortened.
+    let hours_ahead = |hours| DateTime::now().saturating_add_duration(Duration::from_hours(hours));
+    let lengthen = doc! {"$set": {"discoveryLockedUntil": hours_ahead(2)}};
+    subscriptions.update_one(doc! {"topic": "b"}, lengthen).await.unwrap();
+    let usual = doc! {"topic": "b", "discoveryLockedUntil": {"$lt": hours_ahead(1)}};
+    until_equal("leases of usual length", 1, async || {
+        db.find("subscriptions", usual.clone()).await.len()
+    })
+    .await;
+    assert_eq!(token().await, before);
 }

@@ -803,7 +803,7 @@ spec:
                     description: The revision that last rolled out in full.
                     type: string
                   stableSpecHash:
-                    description: The same for the stable revision.
+                    description: A hash of the fields of `spec` that made `stableRevision`.
                     type: string
                   stableTemplate:
                     description: >-
@@ -1395,7 +1395,7 @@ spec:
                     description: The revision that last rolled out in full.
                     type: string
                   stableSpecHash:
-                    description: The same for the stable revision.
+                    description: A hash of the fields of `spec` that made `stableRevision`.
                     type: string
                   stableTemplate:
                     description: >-

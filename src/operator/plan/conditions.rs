@@ -96,7 +96,8 @@ pub fn complete(seen: &Situation, own: Own, status: &mut Status) {
     // Nobody who owns the resource has asked for an upgrade, so that must fail none of their deploys.
     let (workers, rollout) = (workers_available(seen, status), status.rollout.as_ref());
     let is_upgrade = rollout.is_some_and(|it| it.upgrade);
-    let is_replacing_pods = own.is_upgraded_by_pool || upgrade_replaces_pods(status, seen.now);
+    let is_replacing_pods =
+        status.is("Ready") && (own.is_upgraded_by_pool || upgrade_replaces_pods(status, seen.now));
     // An abort already says why Kubernetes refused its canary.
     let is_aborted = rollout.is_some_and(|it| it.phase == Phase::Aborted);
     let problem = (own.blocker)

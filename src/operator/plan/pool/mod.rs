@@ -15,8 +15,8 @@ pub use readings::MemberReading;
 use super::conditions::{self, Finding};
 use super::rollout::{self, Readings, Situation};
 use super::{
-    Candidate, Deployment, DeploymentPlan, Indexes, Load, Next, Plan, Problem, Revision, Upgrade,
-    Workers, passed, requests,
+    Candidate, Deployment, Indexes, Load, Next, Plan, Problem, Revision, Upgrade, Workers, passed,
+    requests,
 };
 use crate::crd::{BacklogStatus, Phase, PulseResource, PulseSubscription, PulseWorkerPool, Status};
 use crate::operator::pods::Member;
@@ -62,10 +62,14 @@ impl PoolObservation<'_> {
         self.has_read_all() && self.best_health() == Some(Health::Unreadable)
     }
 
-    /// A member whose own canary is being judged.
+    /// A member whose own canary is being judged. That stops while its database cannot be read.
     fn member_on_trial(&self) -> Option<String> {
-        let is_on_trial = |it: &&PulseSubscription| it.status().is_some_and(is_being_tried);
-        self.declared_members().find(is_on_trial).map(|it| it.name_any())
+        let is_on_trial = |it: &&PoolMember| {
+            it.resource.spec.workers.pool == self.pool.metadata.name
+                && it.resource.status().is_some_and(is_being_tried)
+                && it.reading.as_ref().is_none_or(|it| it.health != Health::Unreadable)
+        };
+        self.members.iter().find(is_on_trial).map(|it| it.resource.name_any())
     }
 
     /// Those that have asked this pool to run them.
@@ -104,7 +108,7 @@ impl PoolObservation<'_> {
 /// Whether its owner's change is in a canary that will end with no help from a person.
 fn is_being_tried(status: &Status) -> bool {
     let rollout = status.rollout.as_ref().filter(|it| it.phase == Phase::Canary && !it.upgrade);
-    rollout.is_some_and(|it| it.reason != "AwaitingPromotion")
+    rollout.is_some_and(|it| it.reason != "AwaitingPromotion") && !status.is("Stalled")
 }
 
 pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
@@ -130,6 +134,10 @@ pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
             (held.reason, held.message) = (problem.reason.into(), problem.message);
         }
     } else if !is_trying || seen.has_read_all() {
+        // No new pod can become ready meanwhile, and that is no fault of its revision.
+        if let Some(rollout) = plan.status.rollout.as_mut().filter(|_| seen.no_member_can_run()) {
+            rollout.progressing_since = None;
+        }
         let reports: Vec<_> = seen.readings().flat_map(|it| it.reports.iter().cloned()).collect();
         let readings = Readings {
             indexes: &Indexes::Usable,
@@ -142,13 +150,6 @@ pub fn plan_pool(seen: &PoolObservation, upgrade: &Upgrade) -> Plan {
             member_on_trial: seen.member_on_trial(),
         };
         rollout::advance(&situation, &readings, &mut plan);
-    }
-    // No new pod will become ready. The old ones would then stay, with members that have left.
-    if seen.no_member_can_run()
-        && replacing_members(&seen.workers).is_some()
-        && let DeploymentPlan::Run { replicas, .. } = &mut plan.stable
-    {
-        *replicas = 0;
     }
     // A pass costs no call, and only a pass notices that a member's status has changed.
     if plan.next == Next::Later {

@@ -25,20 +25,34 @@ pub struct MemberReading {
     pub load: Load,
     pub takes_traffic: bool,
     /// What each stable pod had counted by then.
-    pub baselines: HashMap<String, Tally>,
+    baselines: HashMap<String, Tally>,
+    /// The revision of the pool that the member's own canary ran, until its rollout ends.
+    tried_with: Option<String>,
 }
 
 impl MemberReading {
     pub fn of(seen: &Observation, status: &Status, earlier: Option<&Self>) -> Self {
-        let (Ok(database), None) = (&seen.database, &seen.workers.obstacle) else {
-            return Self::default();
-        };
-        // Its own canary has tried the pool's new pods, with a sink that the pool's canary may not have yet.
-        if status.rollout.as_ref().is_some_and(|it| it.phase == Phase::Canary || it.is_promoted()) {
-            return Self { health: Health::Good, load: database.load, ..Self::default() };
-        }
         let pool_rollout = seen.pool.and_then(|pool| pool.status()?.rollout.as_ref());
+        let pool_revision = pool_rollout.filter(|it| !it.upgrade).map(|it| it.revision.clone());
+        let tried_with = match &status.rollout {
+            Some(own) if own.phase == Phase::Canary => pool_revision.clone(),
+            Some(own) if own.is_promoted() => earlier.and_then(|it| it.tried_with.clone()),
+            _ => None,
+        };
         let earlier = earlier.filter(|_| pool_rollout.is_some_and(|it| it.phase == Phase::Canary));
+        let (Ok(database), None) = (&seen.database, &seen.workers.obstacle) else {
+            let baselines = earlier.map(|it| it.baselines.clone()).unwrap_or_default();
+            return Self { baselines, tried_with, ..Self::default() };
+        };
+        // Its own canary tries the pool's new pods, with a sink that the pool's canary may not have yet.
+        if tried_with.is_some() && tried_with == pool_revision {
+            return Self {
+                health: Health::Good,
+                load: database.load,
+                tried_with,
+                ..Self::default()
+            };
+        }
         let is_untried = new_sink::is_untried(seen, status);
 
         let (mut reports, mut baselines) = (database.reports.clone(), HashMap::new());
@@ -59,6 +73,6 @@ impl MemberReading {
         };
         let takes_traffic =
             database.document.as_ref().is_some_and(|it| canary::takes_traffic(seen, it));
-        Self { health, reports, load: database.load, takes_traffic, baselines }
+        Self { health, reports, load: database.load, takes_traffic, baselines, tried_with }
     }
 }

@@ -160,18 +160,19 @@ impl Rollout<'_> {
         let stable =
             if usable { run_stable(self.seen, &self.state) } else { shrink_only(self.seen) };
         match self.state.phase {
-            Phase::Aborted if self.asked.retry || !(self.changed() || self.pending) => {
-                self.restart()
-            }
-            // The owner's new version needs a drain, which the upgrade's abort must not prevent.
+            Phase::Aborted if self.asked.retry || self.is_reverted() => self.restart(),
             Phase::Aborted
                 if self.state.upgrade
                     && self.pending
-                    && self.seen.spec.strategy == Strategy::Drain =>
+                    && self.seen.spec.strategy == Strategy::Drain
+                    && usable =>
             {
-                self.restart()
+                self.drain_after_failed_upgrade()
             }
-            Phase::Aborted => Work::on(stable),
+            Phase::Aborted => {
+                self.state.progressing_since = None;
+                Work::on(stable)
+            }
             Phase::WaitingForIndexes | Phase::Queued | Phase::Complete
                 if self.route() != self.state.phase =>
             {
@@ -196,6 +197,11 @@ impl Rollout<'_> {
 
     fn changed(&self) -> bool {
         self.state.stable_revision.as_ref() != Some(&self.seen.target.id)
+    }
+
+    /// What was aborted is no longer asked for, although an upgrade may have come since.
+    fn is_reverted(&self) -> bool {
+        !(self.changed() || self.pending) || !self.state.upgrade && self.is_upgrade()
     }
 
     /// The pods differ from the declared ones only because the operator has changed.

@@ -62,10 +62,30 @@ impl Rollout<'_> {
         if self.seen.spec.strategy != Strategy::Drain {
             return self.restart();
         }
-        if self.seen.workers.all_stopped() && !self.readings.in_flight {
+        if self.is_drained() {
             self.state.drained = true;
             return self.enter(if self.pending { Phase::Committing } else { Phase::Rolling });
         }
+        self.stop_workers()
+    }
+
+    /// Stores the owner's new version and stays aborted, so that the old image runs again afterwards.
+    pub(super) fn drain_after_failed_upgrade(&mut self) -> Option<Work> {
+        if self.is_drained() {
+            let (stable, canary) = (DeploymentPlan::Untouched, DeploymentPlan::Absent);
+            return Some(Work { stable, canary, commit: true });
+        }
+        let work = self.stop_workers();
+        // If the drain has failed, it is the owner's change that is aborted now.
+        self.state.upgrade = work.is_some();
+        work
+    }
+
+    fn is_drained(&self) -> bool {
+        self.seen.workers.all_stopped() && !self.readings.in_flight
+    }
+
+    fn stop_workers(&mut self) -> Option<Work> {
         if self.overdue() {
             let cause = "The progress deadline passed with deliveries still in flight; is a Node consumer running?";
             return self.abort("ProgressDeadlineExceeded", cause);
@@ -99,8 +119,10 @@ impl Rollout<'_> {
             }
         };
         if let Some(cause) = waiting {
+            let new_pods_run = workers.running(&target.id, false).filter(|pod| pod.ready).count()
+                >= declared as usize;
             // No owner is watching, and a pool could take up no change of its members meanwhile.
-            if failed && self.state.upgrade && self.changed() {
+            if failed && !new_pods_run && self.state.upgrade && self.changed() {
                 let cause = format!("Its workers do not run. {cause}");
                 return self.abort("WorkersFailing", &cause);
             }

@@ -66,6 +66,8 @@ struct PoolWorld {
     members: Vec<PulseSubscription>,
     /// All members share it but for their reports.
     database: Result<Database, Problem>,
+    /// The one member that cannot read it.
+    unreadable: Option<usize>,
     reports: Vec<Vec<Report>>,
     readings: Vec<Option<Arc<MemberReading>>>,
     workers: Workers,
@@ -92,6 +94,7 @@ impl PoolWorld {
             pool: pool(json!({})),
             members: (0..20).map(member).collect(),
             database: Ok(world.database.clone()),
+            unreadable: None,
             reports: vec![Vec::new(); 20],
             readings: vec![None; 20],
             workers: Workers::default(),
@@ -154,7 +157,10 @@ impl PoolWorld {
                 now: self.now,
                 target,
                 workers: self.workers.clone(),
-                database: self.database.clone().map(|it| Database { reports, ..it }),
+                database: match self.unreadable == Some(number) {
+                    true => Err(Problem::waiting("Down", "")),
+                    false => self.database.clone().map(|it| Database { reports, ..it }),
+                },
             };
             let (status, earlier) = (resource.status.as_ref().unwrap(), &self.readings[number]);
             self.readings[number] =
@@ -366,15 +372,63 @@ fn a_canary_proves_a_members_sink_only_if_the_pool_stays_as_it_is() {
 }
 
 #[test]
-fn old_pods_do_not_wait_for_new_ones_in_which_no_member_can_run() {
+fn pods_go_on_while_the_operator_can_read_no_members_database() {
     let mut world = PoolWorld::new();
     world.database = Err(Problem::waiting("Down", ""));
     world.workers.stable.as_mut().unwrap().replicas = 2;
-    let wanted = [(); 2].map(|()| {
+    world.run(1);
+    assert_eq!(world.workers.stable.unwrap().wanted, 1);
+}
+
+#[test]
+fn an_outage_of_every_database_stops_the_clock_of_a_pools_rollout() {
+    let mut world = PoolWorld::new();
+    world.pool.spec.rollout.strategy = crate::crd::Strategy::Rolling;
+    world.database = Err(Problem::waiting("Down", ""));
+    world.pool.spec.image = Some("handler:2".into());
+    for _ in 0..1000 {
+        world.workers.stable.as_mut().unwrap().ready = 0;
         world.run(1);
-        world.workers.stable.as_ref().unwrap().wanted
-    });
-    assert_eq!(wanted, [0, 1]);
+    }
+    assert_eq!(world.rollout_reason(), "Rolling");
+}
+
+#[test]
+fn a_pools_canary_does_not_wait_for_that_of_a_member_in_trouble() {
+    let mut world = PoolWorld::new();
+    world.begin_canary_of(0);
+    world.unreadable = Some(0);
+    world.begin_canary();
+    world.run(130);
+    assert_eq!(world.rollout_reason(), "Complete");
+}
+
+#[test]
+fn a_member_that_was_promoted_before_the_pool_changed_is_heard() {
+    let mut world = PoolWorld::new();
+    world.begin_canary_of(0);
+    world.run(1);
+    world.promote(0);
+    world.begin_canary();
+    world.report(0, true, (0, 20));
+    world.run(60);
+    assert_eq!(world.rollout_reason(), "CanaryErrors");
+}
+
+#[test]
+fn one_failed_read_does_not_forget_what_the_stable_pods_have_failed() {
+    let mut world = PoolWorld::new();
+    world.report(0, false, (0, 0));
+    world.begin_canary();
+    for canary in [false, true] {
+        world.report(0, canary, (80, 20));
+    }
+    for unreadable in [None, Some(0), None] {
+        world.unreadable = unreadable;
+        world.run(1);
+    }
+    world.run(60);
+    assert_eq!(world.rollout_reason(), "Complete");
 }
 
 #[test]

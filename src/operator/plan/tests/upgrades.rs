@@ -97,17 +97,48 @@ fn an_upgrade_does_not_try_again_what_the_owner_has_aborted() {
 }
 
 #[test]
-fn under_drain_an_aborted_upgrade_does_not_keep_a_new_version_from_being_stored() {
+fn under_drain_a_new_version_is_stored_without_the_image_of_a_failed_upgrade() {
     let drain = json!({"rollout": {"strategy": "Drain"}});
     let mut world = World::running(drain.clone());
+    let before = world.target.id.clone();
     world.upgrade();
-    world.run(1);
-    world.request(ABORT);
-    world.run(5);
-    assert_eq!(world.rollout().phase, Aborted);
+    world.crashing.push(world.target.id.clone());
+    world.run(25);
     world.apply(with(drain, "configVersion", json!(1)));
     world.run(20);
     assert_eq!(world.document().version, 1);
+    assert!(world.workers.all_on(&before) && !world.workers.all_stopped());
+    assert_eq!(world.status().reason.unwrap(), "UpgradeFailed");
+}
+
+#[test]
+fn a_revert_ends_an_abort_from_before_the_upgrade() {
+    let drain = json!({"rollout": {"strategy": "Drain"}});
+    let mut world = World::running(drain.clone());
+    world.apply(with(drain.clone(), "configVersion", json!(1)));
+    world.run(1);
+    world.request(ABORT);
+    world.run(5);
+    world.upgrade();
+    world.run(5);
+    assert_eq!(world.rollout().phase, Aborted);
+    world.apply(drain);
+    world.run(30);
+    assert_eq!((world.rollout().phase, world.condition("Ready")), (Complete, "True/Ready".into()));
+}
+
+#[test]
+fn an_upgrade_does_not_make_crashing_workers_ready() {
+    let mut world = World::running(json!({}));
+    world.crashing.push(world.target.id.clone());
+    world.run(10);
+    world.upgrade();
+    world.crashing.push(world.target.id.clone());
+    for _ in 0..30 {
+        world.run(1);
+        assert_eq!(world.condition("Ready"), "False/WorkersFailing");
+    }
+    assert_eq!(world.rollout().phase, Aborted);
 }
 
 #[test]

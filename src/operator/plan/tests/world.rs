@@ -268,8 +268,11 @@ impl World {
             DeploymentPlan::Absent | DeploymentPlan::Untouched => None,
         };
         if let (Some(replicas), Some(stable)) = (replicas, &workers.stable) {
-            let draining =
-                phase == Some(Phase::Draining) && spec.rollout.strategy == Strategy::Drain;
+            let upgrade_failed = recorded.as_ref().is_some_and(|it| it.upgrade && it.has_failed());
+            let version_waits =
+                self.database.document.as_ref().is_some_and(|it| it.version < spec.config_version);
+            let draining = spec.rollout.strategy == Strategy::Drain
+                && (phase == Some(Phase::Draining) || upgrade_failed && version_waits);
             assert!(
                 draining || replicas >= stable.wanted.min(spec.workers.replicas),
                 "capacity dropped{context}"
