@@ -111,10 +111,16 @@ let lastCallEnded = 0
 /** @param {string | Buffer} body */
 async function handle(body) {
   if (pool) {
-    await new Promise((onComplete, onError) =>
+    await new Promise((onResponseEnd, reject) =>
       pool.dispatch(
         {path: '/', method: 'POST', body, headers: ['content-type', 'application/json']},
-        {onConnect() {}, onHeaders() {}, onData() {}, onComplete, onError},
+        {
+          onRequestStart() {},
+          onResponseStart() {},
+          onResponseData() {},
+          onResponseEnd,
+          onResponseError: (/** @type {unknown} */ _, /** @type {Error} */ error) => reject(error),
+        },
       ),
     )
   }
