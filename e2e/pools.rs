@@ -78,7 +78,7 @@ async fn all_flow(env: &TestEnv, traffic: &[Traffic]) {
 
 #[tokio::test]
 async fn a_pool_of_thirty_loses_and_repeats_nothing_through_every_kind_of_change() {
-    let env = TestEnv::start("thirty").await;
+    let env = TestEnv::start_alone("thirty").await;
     let billing = |spec| pool("billing", merged(json!({"replicas": 2}), spec));
     let member = |number, spec| env.manifest(&topic(number), in_pool("billing", spec));
     let lone = |number| env.manifest(&topic(number), json!({"rollout": brief_canary()}));
@@ -156,8 +156,9 @@ async fn a_pool_of_thirty_loses_and_repeats_nothing_through_every_kind_of_change
 
     all_flow(&env, &traffic).await;
     join_all(traffic.into_iter().map(|it| it.none_lost(&env.sink))).await;
-    let accepted = env.sink.accepted();
-    assert_eq!(BTreeSet::from_iter(&accepted).len(), accepted.len(), "an event was repeated");
+    let (mut seen, mut repeats) = (BTreeSet::new(), env.sink.accepted());
+    repeats.retain(|number| !seen.insert(*number));
+    assert_eq!(repeats, [0; 0], "events were repeated");
     assert_eq!(env.dead_letters().await, 0);
 }
 

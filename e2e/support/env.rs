@@ -37,6 +37,13 @@ impl TestEnv {
         Self::create(name, Operator::serving, turn).await
     }
 
+    /// As [`Self::start`], for a test that needs all the machine's CPU. No other test runs meanwhile.
+    pub async fn start_alone(name: &str) -> Self {
+        let env = Self::create(name, Operator::serving, Box::new(CLUSTER.write().await)).await;
+        env.operator.install(&[]).await;
+        env
+    }
+
     /// With the chart's defaults, a ClusterRole and the CRD among them. No other test runs meanwhile.
     pub async fn cluster_wide(name: &str) -> Self {
         let env = Self::alone(name).await;

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Term;
 use crate::{
@@ -70,7 +70,7 @@ impl Term {
     pub(super) async fn last_checkpoint(&self, patience: Duration) -> bool {
         self.dispatch.stop_leading();
         let attempts = async {
-            while let Err(error) = self.checkpoint().await {
+            while let Err(error) = self.checkpoint_and_renew_if_needed().await {
                 self.context.log_failure("storing the last checkpoint", &error);
                 sleep(ERROR_PAUSE).await;
             }
@@ -84,6 +84,19 @@ impl Term {
         }
         self.dispatch.abandon_unrecorded();
         is_complete
+    }
+
+    /// Nothing else renews the lease of a leader that stops, and a slow database may have let it run out.
+    async fn checkpoint_and_renew_if_needed(&self) -> Result<()> {
+        let Context { store, key, .. } = &*self.context;
+        while !self.checkpoint().await? {
+            let asked = Instant::now();
+            if store.renew_lease(key, &self.token).await?.is_none() {
+                break;
+            }
+            *self.renewed.lock() = asked;
+        }
+        Ok(())
     }
 }
 

@@ -48,7 +48,7 @@ const LONGEST_STEP: Duration = CALL_DEADLINE.saturating_add(Duration::from_secs(
 /// It gives up sooner when a step fails again this long after its first failure.
 const LONGEST_FAILING: Duration = Duration::from_secs(10);
 /// At the end of a term, tasks that are still waiting for MongoDB after this long are dropped. The last
-/// checkpoint then gets as long again.
+/// checkpoint then gets twice as long.
 const LONGEST_END: Duration = Duration::from_secs(5);
 
 /// The leader's tasks, for as long as one token holds the lease. Dropping it drops them.
@@ -233,7 +233,7 @@ impl Leadership {
         self.term.ended.cancel();
         timeout(LONGEST_END, async { while self.tasks.join_next().await.is_some() {} }).await.ok();
         self.tasks.shutdown().await;
-        let recorded_all = self.term.last_checkpoint(LONGEST_END).await;
+        let recorded_all = self.term.last_checkpoint(2 * LONGEST_END).await;
         EndedTerm { token: self.term.token.clone(), recorded_all }
     }
 }

@@ -44,6 +44,35 @@ async fn successes_share_documents_and_a_failing_or_long_call_has_its_own() {
 }
 
 #[tokio::test]
+async fn a_leader_that_stops_after_its_lease_has_run_out_still_records_its_calls() {
+    let (db, inbox) = (TestDb::new().await, Inbox::default());
+    let pulse = db.pulse().await;
+    inbox.accept_all(&pulse, quick()).await;
+    db.wait_cursor(&db.publish(0..1).await[0]).await;
+    let mut session = db.db.client().start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    let subscriptions = db.collection("subscriptions");
+    let lock = subscriptions.update_one(doc! {}, doc! {"$set": {"locked": true}});
+    lock.session(&mut session).await.unwrap();
+    // The later calls come after the checkpoint that waits for the lock.
+    for n in 1..20 {
+        db.publish(n..n + 1).await;
+        inbox.wait_calls(n as usize + 1).await;
+    }
+    let run_out = || doc! {"discoveryLockedUntil": {"$lt": db.store.now()}};
+    until_equal("leases that have run out", 1, async || db.count("subscriptions", run_out()).await)
+        .await;
+
+    let ((), unlocked) = tokio::join!(pulse.close(), session.abort_transaction().into_future());
+    unlocked.unwrap();
+    let successor = db.pulse().await;
+    inbox.accept_all(&successor, quick()).await;
+    db.wait_cursor(&db.publish(20..21).await[0]).await;
+    inbox.wait_calls(21).await;
+    inbox.assert_once_each(0..21);
+}
+
+#[tokio::test]
 async fn history_has_a_record_for_each_event_of_a_list() {
     let (db, inbox) = (TestDb::new().await, Inbox::default());
     let ids = db.publish(0..300).await;
