@@ -8,6 +8,8 @@ SHELL := bash
 tools = source scripts/lib.sh; use_tools
 # What tests call to check our output against other implementations.
 CHECKERS := python node faketime
+# The tests mostly wait, so more of them run at once than a small machine has cores.
+export RUST_TEST_THREADS ?= 4
 plain_yaml = { echo '\# Generated from the chart by `make generate`.'; \
 	helm template pulse charts/pulse-operator --namespace pulse-system \
 		--set image.repository=REGISTRY/pulse-operator,crds.install=false | \
@@ -21,7 +23,7 @@ demo: ## Deliver events on a throw-away cluster; KEEP=1 leaves it up
 	@scripts/demo.sh
 
 check: format clippy test-unit ## The quick part of the checks, for use while you work
-	$(tools) $(CHECKERS); scripts/with-mongod.sh cargo test --locked --test mongodb -- --test-threads 4 \
+	$(tools) $(CHECKERS); scripts/with-mongod.sh cargo test --locked --test mongodb -- \
 		core:: http_sink:: --skip topologies::
 
 test: format clippy lint-scripts lint-chart test-unit test-mongodb test-mongodb-7 test-e2e ## Run every check below

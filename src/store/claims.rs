@@ -11,6 +11,7 @@ use mongodb::options::WriteConcern;
 use super::{
     DeliveryStatus::{Pending, Processing},
     Result, Store,
+    collection::Find,
     deliveries::{DELIVERY_POSITION, by_events, event_id_of, own_value},
     indexes::{DELIVERIES_BY_EVENT, DELIVERIES_BY_STATUS, HEADS, PENDING_BY_DUE_TIME},
     query::{Keys, by_key, collect, field, merged, node_number, statement},
@@ -71,26 +72,22 @@ impl Store {
         Lock { owner: owner.clone(), token: LockToken::generate(), at, until }
     }
 
+    fn find_deliveries(&self, key: &SubscriptionKey, filter: Document, index: Keys) -> Find {
+        self.deliveries.find(merged(by_key(key), filter)).hint(index.hint())
+    }
+
     /// A delivery that cannot be read becomes a dead letter, so that it stops nothing.
-    async fn find_open(
+    async fn read_open(
         &self,
         key: &SubscriptionKey,
-        filter: Document,
-        (index, sort): (Keys, Document),
+        find: Find,
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
-        let find = self
-            .deliveries
-            .find(merged(by_key(key), filter))
-            .hint(index.hint())
-            .sort(sort)
-            .limit(limit as i64)
-            .batch_size(limit as u32 + 1)
-            .projection(doc! {
-                "eventId": 1, "eventIds": 1, "eventSequence": 1, "status": 1, "attempt": 1,
-                "nextAttemptAt": 1, "lockToken": 1, "lockedUntil": 1, "headKey": 1,
-                "failingSince": 1, "blame": 1, "canaryToken": 1,
-            });
+        let find = find.limit(limit as i64).batch_size(limit as u32 + 1).projection(doc! {
+            "eventId": 1, "eventIds": 1, "eventSequence": 1, "status": 1, "attempt": 1,
+            "nextAttemptAt": 1, "lockToken": 1, "lockedUntil": 1, "headKey": 1,
+            "failingSince": 1, "blame": 1, "canaryToken": 1,
+        });
         let mut unreadable = Vec::new();
         let open = collect(find.await?, |document| {
             let id = || Bson::try_from(field(document, "_id")?).ok();
@@ -111,7 +108,7 @@ impl Store {
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
         let mut filter = selection.filter();
-        let order = if selection.heads {
+        let (index, order) = if selection.heads {
             filter.insert("headKey", doc! {"$exists": true});
             (HEADS, doc! {})
         } else {
@@ -120,7 +117,7 @@ impl Store {
                 doc! {"nextAttemptAt": if selection.among == Among::NewestUntried { -1 } else { 1 }},
             )
         };
-        self.find_open(key, filter, order, limit).await
+        self.read_open(key, self.find_deliveries(key, filter, index).sort(order), limit).await
     }
 
     /// How many pending deliveries are due, up to `limit`. Uses the index of pending deliveries.
@@ -136,8 +133,11 @@ impl Store {
         key: &SubscriptionKey,
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
-        let order = (DELIVERIES_BY_STATUS, DELIVERY_POSITION.ascending());
-        self.find_open(key, doc! {"status": {"$in": [Pending, Processing]}}, order, limit).await
+        let open = doc! {"status": {"$in": [Pending, Processing]}};
+        let find = self
+            .find_deliveries(key, open, DELIVERIES_BY_STATUS)
+            .sort(DELIVERY_POSITION.ascending());
+        self.read_open(key, find.read_concern(self.one_snapshot()), limit).await
     }
 
     /// The locks that expire first. Uses the status index, and sorts this subscription's locks.
@@ -146,8 +146,8 @@ impl Store {
         key: &SubscriptionKey,
         limit: usize,
     ) -> Result<Vec<OpenDelivery>> {
-        let order = (DELIVERIES_BY_STATUS, doc! {"lockedUntil": 1});
-        self.find_open(key, doc! {"status": Processing}, order, limit).await
+        let find = self.find_deliveries(key, doc! {"status": Processing}, DELIVERIES_BY_STATUS);
+        self.read_open(key, find.sort(doc! {"lockedUntil": 1}), limit).await
     }
 
     /// Locks those of the deliveries that are still as they were read; true if all were. One that

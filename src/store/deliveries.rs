@@ -82,6 +82,12 @@ impl OpenDelivery {
 }
 
 impl Store {
+    /// For a query on several statuses that must overlook no delivery. Otherwise one whose status changes
+    /// meanwhile can move to a part of the index that has been read. A standalone server has no snapshots.
+    pub(super) fn one_snapshot(&self) -> ReadConcern {
+        if self.supports_transactions { ReadConcern::snapshot() } else { ReadConcern::local() }
+    }
+
     /// The position of the newest event that has a delivery. Uses the status index.
     pub(crate) async fn newest_delivery(&self, key: &SubscriptionKey) -> Result<Option<Position>> {
         let any =
@@ -90,6 +96,7 @@ impl Store {
             .deliveries
             .find(merged(by_key(key), any))
             .hint(DELIVERIES_BY_STATUS.hint())
+            .read_concern(self.one_snapshot())
             .sort(doc! {"eventSequence": -1, "eventId": -1})
             .projection(DELIVERY_POSITION.ascending())
             .limit(1);
