@@ -29,4 +29,6 @@ cluster exec helm upgrade --install "${release[@]}" charts/pulse-operator --crea
         cluster exec kubectl logs --namespace pulse-system deployment/pulse --tail 20 2>&1)"
 cluster exec helm uninstall "${release[@]}" >/dev/null
 
-PULSE_TEST_MONGODB_URI=$MONGODB_URI cluster exec cargo test --locked --offline --test e2e -- "$@"
+# The tests mostly wait for pods, so more of them run at once than a small machine has cores.
+PULSE_TEST_MONGODB_URI=$MONGODB_URI RUST_TEST_THREADS=${RUST_TEST_THREADS:-4} \
+    cluster exec cargo test --locked --offline --test e2e -- "$@"
