@@ -162,7 +162,7 @@ async fn node_takes_over_from_a_worker_that_crashed_between_checkpoints_and_miss
     const EVENTS: u32 = 3000;
     for options in Node::receivers().await {
         let db = TestDb::new().await;
-        db.publish(0..EVENTS).await;
+        let ids = db.publish(0..EVENTS).await;
         let fails_or_hangs = async |request: Request| match request.n() % 100 {
             7 => axum::http::StatusCode::INTERNAL_SERVER_ERROR,
             50 if request.n() < 1000 => std::future::pending().await,
@@ -180,11 +180,19 @@ async fn node_takes_over_from_a_worker_that_crashed_between_checkpoints_and_miss
         let mut options = options;
         options["configVersion"] = json!(1);
         let node = Node::subscribe(&db, options, 0).await;
-        let dead = db.find("deliveries", doc! {"status": "v2-error"}).await.len();
         let is_accepted = |n: &u32| n % 100 != 7 && (n % 100 != 50 || *n >= 1000);
         let ours: Vec<_> = sink.requests().iter().map(Request::n).filter(is_accepted).collect();
-        until_equal("events that nobody has handled", dead, async || {
-            EVENTS as usize - BTreeSet::from_iter([ours.clone(), node.numbers()].concat()).len()
+        eventually("every event to be handled, or to be a dead letter", async || {
+            // An event that was on its last attempt at the crash is dead once Node has reaped its lock.
+            let dead = db.find("deliveries", doc! {"status": "v2-error"}).await;
+            let is_dead = |n: &u32| {
+                dead.iter().any(|it| it.get_str("eventId").unwrap() == ids[*n as usize].as_str())
+            };
+            let handled = BTreeSet::from_iter([ours.clone(), node.numbers()].concat());
+            let missing: Vec<_> = (0..EVENTS)
+                .filter(|n| !handled.contains(n) && !(n % 100 == 7 && is_dead(n)))
+                .collect();
+            if missing.is_empty() { Ok(()) } else { Err(format!("{missing:?}")) }
         })
         .await;
         until_equal("the backlog", 0, async || db.backlog().await.total()).await;
