@@ -104,8 +104,9 @@ async fn a_sink_with_a_rate_limit_refuses_fewer_calls_than_it_accepts_and_kills_
 
 #[tokio::test]
 async fn delivery_goes_on_while_nine_calls_in_ten_get_503() {
-    let (db, random) = (TestDb::new().await, Arc::new(Mutex::new(fastrand::Rng::with_seed(1))));
-    let sink = sink_with(move |_, _| if random.lock().u8(..10) == 0 { 200 } else { 503 }).await;
+    let db = TestDb::new().await;
+    // Random failures would come in long runs, each of which rightly makes the worker pause for seconds.
+    let sink = sink_with(|_, call| if call % 10 == 9 { 200 } else { 503 }).await;
     db.publish(0..100).await;
     let _worker = worker(&db, sink.url(), json!({}));
     let count = async |status| db.count("deliveries", doc! {"status": status}).await;
